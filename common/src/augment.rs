@@ -1,0 +1,249 @@
+//! Random affine and elastic distortion of an image, with one bilinear resampling.
+
+use std::cell::RefCell;
+
+use fearless_simd::{Select, Simd, SimdBase, SimdFloat, SimdInt, dispatch, f32x16, i32x16};
+
+use crate::data::{PIXEL_SCALE, Shape};
+use crate::kernels::{Kernels, load, store};
+use crate::random::Random;
+use crate::recipe::Recipe;
+use crate::tensor::{Line, floats, floats_mut};
+
+pub(crate) struct Augmenter {
+    shape: Shape,
+    rotation_radians: f32,
+    scale: f32,
+    shift: f32,
+    elastic_alpha: f32,
+    /// How much each row, and each column, of noise moves each row, and each column, of pixels.
+    row_weights: Vec<Vec<Line>>,
+    column_weights: Vec<Vec<Line>>,
+}
+
+/// Each buffer has one entry per pixel, in rows of whole lines, unless it says otherwise.
+#[derive(Default)]
+struct Scratch {
+    /// The image with a blank border: one pixel before each side and two after.
+    bordered: Vec<u8>,
+    /// For each bordered pixel, itself and its neighbours right, below and below right.
+    quads: Vec<i32>,
+    /// For both axes, each row of noise smoothed along the row.
+    noise: Vec<[Line; 2]>,
+    /// First the index of the quad to sample, then that quad.
+    sources: Vec<[i32; Line::FLOATS]>,
+    /// Where in its quad each pixel is sampled, on both axes.
+    fractions: Vec<[Line; 2]>,
+    pixels: Vec<Line>,
+}
+
+impl Augmenter {
+    /// `None` if the recipe distorts nothing.
+    pub fn new(recipe: &Recipe, shape: Shape) -> Option<Self> {
+        let amounts = [recipe.rotation, recipe.scale, recipe.shift, recipe.elastic_alpha];
+        let weights = |pixels| match recipe.elastic_alpha > 0.0 {
+            true => smoothing_weights(pixels, recipe.elastic_sigma),
+            false => Vec::new(),
+        };
+        amounts.iter().any(|&amount| amount > 0.0).then(|| Self {
+            shape,
+            rotation_radians: (recipe.rotation * std::f64::consts::PI / 180.0) as f32,
+            scale: recipe.scale as f32,
+            shift: recipe.shift as f32,
+            elastic_alpha: recipe.elastic_alpha as f32,
+            row_weights: weights(shape.height),
+            column_weights: weights(shape.width),
+        })
+    }
+
+    /// Writes the distorted image as a network's inputs.
+    pub fn write_inputs(
+        &self,
+        kernels: Kernels,
+        image: &[u8],
+        mut random: Random,
+        out: &mut [Line],
+    ) {
+        thread_local!(static SCRATCH: RefCell<Scratch> = RefCell::default());
+        SCRATCH.with_borrow_mut(|scratch| {
+            dispatch!(kernels.0, simd => {
+                self.draw_noise(simd, &mut random, scratch);
+                self.locate_sources(simd, &mut random, scratch);
+                self.sample(simd, image, scratch);
+            });
+            let Shape { height, width } = self.shape;
+            let rows = floats_mut(out).chunks_mut(width).take(height);
+            for (out, row) in rows.zip(scratch.pixels.chunks(Line::count(width))) {
+                out.copy_from_slice(&floats(row)[..width]);
+            }
+        });
+    }
+
+    #[inline(always)]
+    fn draw_noise<S: Simd>(&self, simd: S, random: &mut Random, scratch: &mut Scratch) {
+        let row_lines = Line::count(self.shape.width);
+        scratch.noise.clear();
+        scratch.noise.resize(self.row_weights.len() * row_lines, [Line::ZERO; 2]);
+        for row in scratch.noise.chunks_mut(row_lines) {
+            for weights in &self.column_weights {
+                for axis in 0..2 {
+                    let value = random.symmetric(self.elastic_alpha);
+                    for (sums, weight) in row.iter_mut().zip(weights) {
+                        sums[axis] = store(load(simd, &sums[axis]) + load(simd, weight) * value);
+                    }
+                }
+            }
+        }
+    }
+
+    /// Finds where in the bordered image each pixel of the result comes from.
+    #[inline(always)]
+    fn locate_sources<S: Simd>(&self, simd: S, random: &mut Random, scratch: &mut Scratch) {
+        let (sin, cos) = libm::sincosf(random.symmetric(self.rotation_radians));
+        let zoom = 1.0 + random.symmetric(self.scale);
+        let (sin, cos) = (sin / zoom, cos / zoom);
+        let shift = [random.symmetric(self.shift), random.symmetric(self.shift)];
+
+        let Shape { height, width } = self.shape;
+        let row_lines = Line::count(width);
+        let centre = [(width - 1) as f32 / 2.0, (height - 1) as f32 / 2.0];
+        let lanes = load(simd, &Line(std::array::from_fn(|lane| lane as f32)));
+        scratch.sources.resize(height * row_lines, [0; Line::FLOATS]);
+        scratch.fractions.resize(height * row_lines, [Line::ZERO; 2]);
+        for row in 0..height {
+            let down = row as f32 - centre[1] - shift[1];
+            for line in 0..row_lines {
+                let right = lanes + ((line * Line::FLOATS) as f32 - centre[0] - shift[0]);
+                let mut x = right * cos + (sin * down + centre[0] + 1.0);
+                let mut y = right * -sin + (cos * down + centre[1] + 1.0);
+                for (noise_row, weights) in self.row_weights.iter().enumerate() {
+                    let noise = &scratch.noise[noise_row * row_lines + line];
+                    x += load(simd, &noise[0]) * floats(weights)[row];
+                    y += load(simd, &noise[1]) * floats(weights)[row];
+                }
+                let (x, y) = (clamp(simd, x, width + 1), clamp(simd, y, height + 1));
+                let (left, top) = (x.floor(), y.floor());
+                let source: i32x16<S> = (top * (width + 3) as f32 + left).to_int();
+                scratch.sources[row * row_lines + line] = source.to_array();
+                scratch.fractions[row * row_lines + line] = [store(x - left), store(y - top)];
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn sample<S: Simd>(&self, simd: S, image: &[u8], scratch: &mut Scratch) {
+        let Scratch { bordered, quads, sources, fractions, pixels, .. } = scratch;
+        let Shape { height, width } = self.shape;
+        let stride = width + 3;
+        bordered.clear();
+        bordered.resize((height + 3) * stride, 0);
+        for (row, pixels) in bordered[stride + 1..].chunks_mut(stride).zip(image.chunks(width)) {
+            row[..width].copy_from_slice(pixels);
+        }
+        // With the four neighbours in one word, a pixel costs one scattered load, not four.
+        let count = bordered.len() - stride - 1;
+        quads.resize(count, 0);
+        let [a, b, c, d] = [0, 1, stride, stride + 1].map(|offset| &bordered[offset..][..count]);
+        for (index, quad) in quads[..count].iter_mut().enumerate() {
+            let (a, b, c, d) = (a[index] as i32, b[index] as i32, c[index] as i32, d[index] as i32);
+            *quad = a | b << 8 | c << 16 | d << 24;
+        }
+        for source in sources.as_flattened_mut() {
+            *source = quads[(*source as usize).min(count - 1)];
+        }
+
+        pixels.resize(sources.len(), Line::ZERO);
+        for ((pixel, quad), [x, y]) in pixels.iter_mut().zip(sources.iter()).zip(fractions.iter()) {
+            let (quad, x, y) = (i32x16::load_array_ref(simd, quad), load(simd, x), load(simd, y));
+            let top = blend((quad & 255).to_float(), (quad >> 8 & 255).to_float(), x);
+            let bottom = blend((quad >> 16 & 255).to_float(), (quad >> 24 & 255).to_float(), x);
+            *pixel = store(blend(top, bottom, y) * PIXEL_SCALE);
+        }
+    }
+}
+
+/// The Gaussian weights by which each point of noise reaches the pixels of one axis.
+///
+/// Elastic distortion smooths uniform noise at every pixel. Smoothing leaves no detail finer than
+/// `sigma`, so fewer points, scaled to the same variance, give the same kind of field far sooner.
+fn smoothing_weights(pixels: usize, sigma: f64) -> Vec<Vec<Line>> {
+    let points = (libm::ceil(pixels as f64 / (0.8 * sigma)) as usize).clamp(1, pixels.min(1024));
+    let spacing = pixels as f64 / points as f64;
+    let height = (spacing / std::f64::consts::TAU).sqrt() / sigma;
+    let weights = |point: usize| {
+        let mut lines = vec![Line::ZERO; Line::count(pixels)];
+        for (pixel, weight) in floats_mut(&mut lines)[..pixels].iter_mut().enumerate() {
+            let distance = (pixel as f64 + 0.5 - (point as f64 + 0.5) * spacing) / sigma;
+            if distance.abs() < 6.0 {
+                *weight = (height * libm::exp(-distance * distance / 2.0)) as f32;
+            }
+        }
+        lines
+    };
+    (0..points).map(weights).collect()
+}
+
+#[inline(always)]
+fn clamp<S: Simd>(simd: S, value: f32x16<S>, most: usize) -> f32x16<S> {
+    let value = value.simd_gt(0.0).select(value, f32x16::splat(simd, 0.0));
+    value.simd_lt(most as f32).select(value, f32x16::splat(simd, most as f32))
+}
+
+#[inline(always)]
+fn blend<S: Simd>(from: f32x16<S>, to: f32x16<S>, fraction: f32x16<S>) -> f32x16<S> {
+    from + (to - from) * fraction
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::random::Purpose;
+
+    const SHAPE: Shape = Shape { height: 41, width: 45 };
+
+    /// Where a dot 10 pixels right of the centre lands, from the centre, in 500 draws.
+    fn landings(recipe: &str) -> Vec<(f32, f32)> {
+        let augmenter = Augmenter::new(&Recipe::parse(recipe, &[]).unwrap(), SHAPE).unwrap();
+        let mut image = vec![0; SHAPE.pixels()];
+        image[20 * 45 + 32] = 255;
+        let land = |draw| {
+            let mut out = vec![Line::ZERO; Line::count(SHAPE.pixels())];
+            let random = Random::new(0, Purpose::Testing, 0, draw);
+            augmenter.write_inputs(Kernels::vector(), &image, random, &mut out);
+            let mean = |place: &dyn Fn(usize) -> usize| {
+                let pixels = floats(&out).iter().enumerate();
+                pixels.map(|(i, v)| place(i) as f32 * v).sum::<f32>()
+                    / floats(&out).iter().sum::<f32>()
+            };
+            (mean(&|i| i % 45) - 22.0, mean(&|i| i / 45) - 20.0)
+        };
+        (0..500).map(land).collect()
+    }
+
+    fn assert_spans(values: impl Iterator<Item = f32> + Clone, from: f32, to: f32) {
+        let (low, high) =
+            (values.clone().fold(f32::MAX, f32::min), values.fold(f32::MIN, f32::max));
+        let slack = (to - from) * 0.04;
+        assert!((low - from).abs() < slack && (high - to).abs() < slack, "{low} to {high}");
+    }
+
+    #[test]
+    fn each_amount_means_what_the_manual_says() {
+        let shifted = landings("shift = 3");
+        assert_spans(shifted.iter().map(|dot| dot.0), 7.0, 13.0);
+        assert_spans(shifted.iter().map(|dot| dot.1), -3.0, 3.0);
+        assert_spans(landings("scale = 0.2").iter().map(|dot| dot.0), 8.0, 12.0);
+        let degrees = |dot: &(f32, f32)| dot.1.atan2(dot.0).to_degrees();
+        assert_spans(landings("rotation = 30").iter().map(degrees), -30.0, 30.0);
+    }
+
+    #[test]
+    fn elastic_distortion_is_as_strong_as_smoothed_noise_at_every_pixel() {
+        let (alpha, sigma) = (30.0, 5.0);
+        let expected = alpha / 3f32.sqrt() / (2.0 * sigma * std::f32::consts::PI.sqrt());
+        let dots = landings("elastic_alpha = 30\nelastic_sigma = 5");
+        let squares = dots.iter().map(|dot| (dot.0 - 10.0).powi(2) + dot.1.powi(2));
+        let deviation = (squares.sum::<f32>() / 1000.0).sqrt();
+        assert!((deviation / expected - 1.0).abs() < 0.08, "{deviation} against {expected}");
+    }
+}

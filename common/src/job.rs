@@ -1,0 +1,134 @@
+//! One recipe on one data set.
+
+use anyhow::{Result, ensure};
+use sha2::{Digest, Sha256};
+
+use crate::data::{Data, Dataset};
+use crate::kernels::Kernels;
+use crate::model::{Model, short_hex};
+use crate::plan::Plan;
+use crate::random::{Purpose, Random};
+use crate::recipe::Recipe;
+use crate::state::{Diverged, State};
+use crate::tensor::Line;
+use crate::trainer::Trainer;
+
+pub struct Job {
+    /// The hash of the resolved recipe, the decoded data and any starting weights.
+    pub id: String,
+    pub plan: Plan,
+    pub test: Dataset,
+    /// The samples held out from the training set, if the recipe asks for any.
+    pub validation: Option<Dataset>,
+    train: Dataset,
+    /// The samples that are trained on, in the order in which they are dealt to the shards.
+    deal: Vec<u32>,
+    start: Option<Model>,
+}
+
+impl Job {
+    pub fn new(recipe: Recipe, data: Data, start: Option<Model>) -> Result<Self> {
+        let Data { train, test } = data;
+        let shape = train.shape();
+        ensure!(
+            test.shape() == shape,
+            "the training images are {shape}, but the test images are {}",
+            test.shape()
+        );
+        let classes = train.classes().max(test.classes());
+        ensure!(train.classes() > 1, "every training label is 0; at least two classes are needed");
+
+        let mut deal: Vec<u32> = (0..train.len() as u32).collect();
+        if recipe.shuffle {
+            Random::new(recipe.seed, Purpose::Deal, 0, 0).shuffle(&mut deal);
+        }
+        let held_out = match recipe.validation {
+            share if share < 1.0 => libm::round(share * train.len() as f64) as usize,
+            count => count as usize,
+        };
+        ensure!(
+            held_out < train.len(),
+            "`validation` holds out {held_out} of {} samples, which leaves none to train on",
+            train.len()
+        );
+        let held_out = deal.split_off(train.len() - held_out);
+        let validation = (!held_out.is_empty())
+            .then(|| train.select(held_out.iter().map(|&index| index as usize)));
+
+        let plan = Plan::new(recipe, shape, classes, deal.len())?;
+        if let Some(start) = &start {
+            let (expected, found) = (plan.network.widths(), start.network.widths());
+            ensure!(
+                (start.shape, found.last()) == (shape, Some(&classes)),
+                "the starting model takes images of {} in {} classes, \
+                 but the data has images of {shape} in {classes}",
+                start.shape,
+                start.classes.len()
+            );
+            ensure!(
+                found == expected,
+                "the starting model has hidden = {:?}, but the recipe has hidden = {:?}",
+                &found[1..found.len() - 1],
+                plan.recipe.hidden
+            );
+        }
+        let id = identify(&plan.recipe, [&train, &test], start.as_ref());
+        Ok(Self { id, plan, test, validation, train, deal, start })
+    }
+
+    pub fn shard(&self, shard: u32) -> Dataset {
+        let dealt = self.deal.iter().skip(shard as usize).step_by(self.plan.shards() as usize);
+        self.train.select(dealt.map(|&index| index as usize))
+    }
+
+    pub fn first_state(&self) -> State {
+        let network = &self.plan.network;
+        let mut values = match &self.start {
+            Some(model) => network.pack(&model.parameters),
+            None => network.pack(&network.initialize(self.plan.recipe.seed)),
+        };
+        values.resize(self.plan.state_lines(), Line::ZERO);
+        State { step: 0, epoch_loss: 0.0, epoch_samples: 0, values: values.into() }
+    }
+
+    /// A trainer that holds every shard.
+    pub fn trainer(&self, kernels: Kernels) -> Trainer {
+        let mut trainer = Trainer::new(self.plan.clone(), kernels);
+        (0..self.plan.shards()).for_each(|shard| trainer.hold(shard, self.shard(shard).into()));
+        trainer
+    }
+
+    /// Runs the whole job in this process, to the same final state as any cluster.
+    pub fn train_alone(&self, kernels: Kernels) -> Result<State, Diverged> {
+        let (mut trainer, mut state) = (self.trainer(kernels), self.first_state());
+        while state.step < self.plan.steps() {
+            trainer.step(&mut state)?;
+        }
+        Ok(state)
+    }
+
+    pub fn model(&self, state: &State) -> Model {
+        let Plan { network, shape, classes, .. } = &self.plan;
+        Model {
+            network: network.clone(),
+            shape: *shape,
+            classes: (0..*classes).map(|class| class.to_string()).collect(),
+            parameters: network.unpack(&state.parameters(&self.plan)),
+        }
+    }
+}
+
+fn identify(recipe: &Recipe, splits: [&Dataset; 2], start: Option<&Model>) -> String {
+    let mut hasher = Sha256::new();
+    hasher.update(recipe.identity());
+    for split in splits {
+        let sizes = [split.len(), split.shape().height, split.shape().width];
+        sizes.iter().for_each(|&size| hasher.update((size as u64).to_le_bytes()));
+        hasher.update(split.images());
+        hasher.update(bytemuck::cast_slice::<u16, u8>(split.labels()));
+    }
+    if let Some(model) = start {
+        hasher.update(bytemuck::cast_slice::<f32, u8>(&model.parameters));
+    }
+    short_hex(&hasher.finalize()[..6])
+}

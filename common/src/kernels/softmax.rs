@@ -1,0 +1,74 @@
+//! Softmax cross-entropy, on an exponential of our own that is the same on every platform.
+
+use fearless_simd::{Select, Simd, SimdBase, SimdFloat, dispatch, f32x16, i32x16};
+
+use super::{Kernels, load, store};
+use crate::tensor::{Line, floats, floats_mut};
+
+impl Kernels {
+    /// Returns one sample's loss and writes its derivative by the logits, with zeros as padding.
+    pub(crate) fn cross_entropy(
+        self,
+        logits: &[Line],
+        classes: usize,
+        label: usize,
+        smoothing: f32,
+        deltas: &mut [Line],
+    ) -> f32 {
+        let scores = &floats(logits)[..classes];
+        let top =
+            scores.iter().fold(scores[0], |top, &score| if score > top { score } else { top });
+        dispatch!(self.0, simd => {
+            for (delta, logit) in deltas.iter_mut().zip(logits) {
+                *delta = store(exp(simd, load(simd, logit) - top));
+            }
+        });
+        let (deltas, padding) = floats_mut(deltas).split_at_mut(classes);
+        padding.fill(0.0);
+        let total: f32 = deltas.iter().sum();
+        let (on_each, on_label) = (smoothing / classes as f32, 1.0 - smoothing);
+        deltas.iter_mut().for_each(|delta| *delta = *delta / total - on_each);
+        deltas[label] -= on_label;
+
+        // From log-sum-exp, because a probability may have been flushed to zero.
+        let all_gaps: f32 = scores.iter().map(|score| top - score).sum();
+        libm::logf(total) + on_label * (top - scores[label]) + on_each * all_gaps
+    }
+}
+
+/// e^x for x <= 0. Below -40 it is 0, which keeps slow subnormal numbers out of the gradients.
+#[inline(always)]
+fn exp<S: Simd>(simd: S, x: f32x16<S>) -> f32x16<S> {
+    // ln 2 in two parts: the first has so few bits that its multiples are exact.
+    const LN_2_HIGH: f32 = 355.0 / 512.0;
+    const LN_2_LOW: f32 = (std::f64::consts::LN_2 - LN_2_HIGH as f64) as f32;
+    let halvings = (x * std::f32::consts::LOG2_E).round_ties_even();
+    let rest = x - halvings * LN_2_HIGH - halvings * LN_2_LOW;
+    let mut series = f32x16::splat(simd, 1.0 / 5040.0);
+    for factorial in [720.0, 120.0, 24.0, 6.0, 2.0, 1.0, 1.0] {
+        series = series * rest + 1.0 / factorial;
+    }
+    let exponent = (halvings.to_int::<i32x16<S>>() + 127) << 23;
+    let power = f32x16::from_bits(fearless_simd::Bytes::bitcast(exponent));
+    x.simd_lt(-40.0).select(f32x16::splat(simd, 0.0), series * power)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn exp_is_accurate_and_the_same_everywhere() {
+        for step in 0..3000 {
+            let x = Line(std::array::from_fn(|lane| (step * 16 + lane) as f32 * -0.001));
+            let results: Vec<Line> = (Kernels::available().into_iter())
+                .map(|kernels| dispatch!(kernels.0, simd => store(exp(simd, load(simd, &x)))))
+                .collect();
+            assert!(results.iter().all(|result| *result == results[0]));
+            for (x, result) in x.0.into_iter().zip(results[0].0) {
+                let expected = if x < -40.0 { 0.0 } else { f64::from(x).exp() };
+                assert!((f64::from(result) - expected).abs() <= 2e-7 * expected, "e^{x}");
+            }
+        }
+    }
+}

@@ -1,0 +1,16 @@
+//! The sizes past which input is refused, before anything is allocated for it.
+
+pub const PARAMETERS: usize = 100_000_000;
+pub const HIDDEN_LAYERS: usize = 64;
+pub const LAYER_WIDTH: usize = 65_536;
+pub const SHARDS: u32 = 1024;
+pub const EPOCHS: u64 = 1_000_000;
+/// For the activations and deltas of one shard in one step.
+pub const ACTIVATION_BYTES: usize = 2 << 30;
+/// For the pixels of one split, decoded.
+pub const DATA_BYTES: usize = 4 << 30;
+pub const SAMPLES: usize = 100_000_000;
+pub const IMAGE_PIXELS: usize = 1 << 20;
+pub const CLASSES: usize = 4096;
+pub const RECIPE_BYTES: u64 = 64 << 10;
+pub const MODEL_BYTES: u64 = 4 * PARAMETERS as u64 + (1 << 20);

@@ -1,0 +1,96 @@
+//! The working memory of up to 64 samples: as many as one mask covers.
+
+use std::ops::Range;
+
+use crate::kernels::{MASK_BITS, Sparse, transpose_bits};
+use crate::network::Network;
+use crate::tensor::{Line, floats};
+
+pub(crate) struct Block {
+    /// The inputs, then each layer's outputs.
+    pub activations: Vec<Matrix>,
+    /// The loss's derivative by each layer's outputs, before the activation.
+    pub deltas: Vec<Matrix>,
+    pub labels: Vec<u16>,
+    pub losses: Vec<f32>,
+}
+
+/// One row per sample, with masks of its non-zeros.
+pub(crate) struct Matrix {
+    pub rows: usize,
+    pub columns: usize,
+    /// Lines from row to row. It is odd, so that the rows spread over all sets of the cache.
+    pub stride: usize,
+    pub lines: Vec<Line>,
+    /// For each 64 columns, a mask per row; after `transpose_masks`, a mask per column.
+    masks: Vec<[u64; MASK_BITS]>,
+}
+
+impl Block {
+    pub fn new(network: &Network, capacity: usize) -> Self {
+        let widths = network.widths();
+        let matrices =
+            |widths: &[usize]| widths.iter().map(|&w| Matrix::new(capacity, w)).collect();
+        Self {
+            activations: matrices(&widths),
+            deltas: matrices(&widths[1..]),
+            labels: Vec::with_capacity(capacity),
+            losses: Vec::with_capacity(capacity),
+        }
+    }
+
+    /// Takes `rows` new samples. `write` fills in a row's inputs and returns its label.
+    pub fn fill(&mut self, rows: usize, mut write: impl FnMut(usize, &mut [Line]) -> u16) {
+        self.activations.iter_mut().chain(&mut self.deltas).for_each(|matrix| matrix.rows = rows);
+        self.labels.clear();
+        self.activations[0].for_each_row(|lines, _, row| self.labels.push(write(row, lines)));
+    }
+}
+
+impl Matrix {
+    fn new(capacity: usize, columns: usize) -> Self {
+        let stride = Line::count(columns) | 1;
+        let masks = vec![[0; MASK_BITS]; columns.div_ceil(MASK_BITS)];
+        Self { rows: 0, columns, stride, lines: vec![Line::ZERO; capacity * stride], masks }
+    }
+
+    pub fn row(&self, row: usize) -> &[Line] {
+        &self.lines[row * self.stride..][..Line::count(self.columns)]
+    }
+
+    /// Calls `visit` with each row's lines, all the masks, and the row's index.
+    pub fn for_each_row(
+        &mut self,
+        mut visit: impl FnMut(&mut [Line], &mut [[u64; MASK_BITS]], usize),
+    ) {
+        for (row, lines) in self.lines.chunks_mut(self.stride).take(self.rows).enumerate() {
+            visit(&mut lines[..Line::count(self.columns)], &mut self.masks, row);
+        }
+    }
+
+    /// Up to 64 columns from `first` on, which is a multiple of 64.
+    pub fn columns_from(&self, first: usize) -> Sparse<'_> {
+        Sparse {
+            masks: &self.masks[first / MASK_BITS][..self.rows],
+            depth: MASK_BITS.min(self.columns - first),
+            values: &floats(&self.lines)[first..],
+            row_stride: self.stride * Line::FLOATS,
+            column_stride: 1,
+        }
+    }
+
+    pub fn transpose_masks(&mut self) {
+        self.masks.iter_mut().for_each(transpose_bits);
+    }
+
+    /// These columns as rows. The masks must have been transposed.
+    pub fn transposed(&self, columns: Range<usize>) -> Sparse<'_> {
+        Sparse {
+            values: &floats(&self.lines)[columns.start..],
+            masks: &self.masks.as_flattened()[columns],
+            depth: self.rows,
+            row_stride: 1,
+            column_stride: self.stride * Line::FLOATS,
+        }
+    }
+}

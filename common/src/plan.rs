@@ -1,0 +1,186 @@
+//! A recipe applied to the sizes of a data set: which samples each step takes, and at what rate.
+//!
+//! Position `p` of an epoch is item `p / S` of shard `p % S`, and step `t` takes the positions from
+//! `t * B` up to `min((t + 1) * B, N)`. So every sample counts once per epoch.
+
+use std::ops::Range;
+
+use anyhow::{Context, Result, ensure};
+
+use crate::data::Shape;
+use crate::limits;
+use crate::network::Network;
+use crate::recipe::{Optimizer, Recipe, Schedule};
+use crate::tensor::Line;
+
+/// All that a worker must know of a job, besides its shards.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Plan {
+    pub recipe: Recipe,
+    pub shape: Shape,
+    pub classes: usize,
+    /// In the training set, without those held out for validation.
+    pub samples: usize,
+    pub network: Network,
+    shards: u32,
+}
+
+impl Plan {
+    /// `recipe` comes from [`Recipe::parse`].
+    pub fn new(recipe: Recipe, shape: Shape, classes: usize, samples: usize) -> Result<Self> {
+        shape.check(samples)?;
+        let shards = recipe.shards.context("the recipe is not resolved")?;
+        let network = Network::new(&[&[shape.pixels()], &recipe.hidden[..], &[classes]].concat())?;
+        let plan = Self { recipe, shape, classes, samples, network, shards };
+        ensure!(
+            plan.shard_rows() * plan.sample_bytes() <= limits::ACTIVATION_BYTES,
+            "one shard's {} samples in a step need more than the limit of {} MiB of activations; \
+             lower `batch_size` or raise `shards`",
+            plan.shard_rows(),
+            limits::ACTIVATION_BYTES >> 20
+        );
+        Ok(plan)
+    }
+
+    pub fn shards(&self) -> u32 {
+        self.shards
+    }
+
+    pub fn steps_per_epoch(&self) -> u64 {
+        self.samples.div_ceil(self.recipe.batch_size) as u64
+    }
+
+    /// The length of the whole job.
+    pub fn steps(&self) -> u64 {
+        self.recipe.steps.unwrap_or(self.recipe.epochs.unwrap_or(1) * self.steps_per_epoch())
+    }
+
+    /// The number of epochs that have begun once `steps` steps are done.
+    pub fn epochs_in(&self, steps: u64) -> u64 {
+        steps.div_ceil(self.steps_per_epoch())
+    }
+
+    /// The first count of steps above `steps` at which an epoch, or the job, ends.
+    pub fn next_epoch_end(&self, steps: u64) -> u64 {
+        self.steps().min(self.epochs_in(steps + 1) * self.steps_per_epoch())
+    }
+
+    /// Whether an epoch, or the job, ends once `steps` steps are done.
+    pub fn is_epoch_end(&self, steps: u64) -> bool {
+        steps > 0 && self.next_epoch_end(steps - 1) == steps
+    }
+
+    /// The positions in its epoch that a step takes.
+    pub fn positions(&self, step: u64) -> Range<usize> {
+        let first = (step % self.steps_per_epoch()) as usize * self.recipe.batch_size;
+        first..self.samples.min(first + self.recipe.batch_size)
+    }
+
+    /// The samples in the first `steps` steps.
+    pub fn samples_in(&self, steps: u64) -> u64 {
+        steps / self.steps_per_epoch() * self.samples as u64 + self.positions(steps).start as u64
+    }
+
+    /// The items that a step takes from a shard, in that epoch's order.
+    pub fn items(&self, step: u64, shard: u32) -> Range<usize> {
+        let positions = self.positions(step);
+        self.items_before(positions.start, shard)..self.items_before(positions.end, shard)
+    }
+
+    pub fn shard_samples(&self, shard: u32) -> usize {
+        self.items_before(self.samples, shard)
+    }
+
+    /// The size of a shard as [`crate::Dataset::to_bytes`] writes it.
+    pub fn shard_bytes(&self, shard: u32) -> usize {
+        self.shard_samples(shard) * (self.shape.pixels() + size_of::<u16>())
+    }
+
+    /// The length of [`crate::State::values`].
+    pub fn state_lines(&self) -> usize {
+        let moments = match self.recipe.optimizer {
+            Optimizer::Sgd => usize::from(self.recipe.momentum != 0.0),
+            Optimizer::Adam | Optimizer::AdamW => 2,
+        };
+        self.network.lines() * (1 + moments)
+    }
+
+    /// The most samples that a step takes from one shard.
+    pub(crate) fn shard_rows(&self) -> usize {
+        self.positions(0).len().div_ceil(self.shards as usize)
+    }
+
+    /// The size of one sample's activations and deltas.
+    pub(crate) fn sample_bytes(&self) -> usize {
+        let lines: usize = self.network.widths().into_iter().map(Line::count).sum();
+        (2 * lines - Line::count(self.shape.pixels())) * Line::BYTES
+    }
+
+    pub(crate) fn learning_rate(&self, step: u64) -> f64 {
+        let (step, steps) = (step as f64, self.steps() as f64);
+        let warmup_steps = libm::round(self.recipe.warmup * steps);
+        let progress = (step - warmup_steps) / (steps - warmup_steps);
+        let factor = match self.recipe.schedule {
+            _ if step < warmup_steps => (step + 1.0) / warmup_steps,
+            Schedule::Constant => 1.0,
+            Schedule::Linear => 1.0 - progress,
+            Schedule::Cosine => (1.0 + libm::cos(std::f64::consts::PI * progress)) / 2.0,
+        };
+        self.recipe.learning_rate * factor
+    }
+
+    fn items_before(&self, position: usize, shard: u32) -> usize {
+        position.saturating_sub(shard as usize).div_ceil(self.shards as usize)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn plan(recipe: &str, samples: usize) -> Plan {
+        let shape = Shape { height: 2, width: 2 };
+        Plan::new(Recipe::parse(recipe, &[]).unwrap(), shape, 2, samples).unwrap()
+    }
+
+    #[test]
+    fn every_sample_counts_once_per_epoch() {
+        for (samples, batch, shards) in [(100, 10, 2), (101, 7, 4), (3, 8, 8), (1000, 999, 16)] {
+            let plan = plan(&format!("batch_size = {batch}\nshards = {shards}"), samples);
+            let epoch = plan.steps_per_epoch()..2 * plan.steps_per_epoch();
+            for shard in 0..shards {
+                let items = epoch.clone().flat_map(|step| plan.items(step, shard));
+                assert!(items.eq(0..plan.shard_samples(shard)));
+            }
+            for step in epoch {
+                let rows = (0..shards).map(|shard| plan.items(step, shard).len());
+                assert_eq!(rows.clone().sum::<usize>(), plan.positions(step).len());
+                assert!(rows.max().unwrap() <= plan.shard_rows());
+            }
+            assert_eq!(plan.samples_in(plan.steps()), 10 * samples as u64);
+        }
+    }
+
+    #[test]
+    fn a_job_of_steps_ends_inside_an_epoch() {
+        let plan = plan("batch_size = 10\nsteps = 7", 30);
+        let ends: Vec<u64> = (0..=7).filter(|&steps| plan.is_epoch_end(steps)).collect();
+        assert_eq!(ends, [3, 6, 7]);
+    }
+
+    #[test]
+    fn the_rate_warms_up_and_decays() {
+        for (schedule, expected) in [
+            ("constant", [1.0, 2.0, 2.0, 2.0, 2.0]),
+            ("linear", [1.0, 2.0, 2.0, 4.0 / 3.0, 2.0 / 3.0]),
+            ("cosine", [1.0, 2.0, 2.0, 1.5, 0.5]),
+        ] {
+            let recipe =
+                format!("steps = 5\nwarmup = 0.4\nlearning_rate = 2\nschedule = '{schedule}'");
+            let plan = plan(&recipe, 9);
+            for (step, expected) in (0..).zip(expected) {
+                assert!((plan.learning_rate(step) - expected).abs() < 1e-12, "{schedule} {step}");
+            }
+        }
+    }
+}

@@ -1,0 +1,303 @@
+//! The recipe: every setting that decides a job's result.
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use serde::{Deserialize, Serialize};
+use toml::{Table, Value};
+
+use crate::limits;
+
+/// The built-in recipes' names and TOML texts.
+pub const BUILT_IN: &[(&str, &str)] = &[
+    ("quick", include_str!("../../recipes/quick.toml")),
+    ("accurate", include_str!("../../recipes/accurate.toml")),
+];
+
+/// See `docs/recipes.md` for what each key means.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Recipe {
+    pub hidden: Vec<usize>,
+    pub activation: Activation,
+    pub loss: Loss,
+    pub label_smoothing: f64,
+    pub optimizer: Optimizer,
+    pub learning_rate: f64,
+    pub momentum: f64,
+    pub betas: [f64; 2],
+    pub epsilon: f64,
+    pub weight_decay: f64,
+    pub schedule: Schedule,
+    pub warmup: f64,
+    pub batch_size: usize,
+    pub shards: Option<u32>,
+    pub epochs: Option<u64>,
+    pub steps: Option<u64>,
+    pub seed: u64,
+    pub shuffle: bool,
+    pub validation: f64,
+    pub rotation: f64,
+    pub scale: f64,
+    pub shift: f64,
+    pub elastic_alpha: f64,
+    pub elastic_sigma: f64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Activation {
+    Relu,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Loss {
+    CrossEntropy,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Optimizer {
+    Sgd,
+    Adam,
+    AdamW,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Schedule {
+    Constant,
+    Linear,
+    Cosine,
+}
+
+impl Default for Recipe {
+    /// The plain values. Job ids leave them out, so they must never change.
+    fn default() -> Self {
+        Self {
+            hidden: Vec::new(),
+            activation: Activation::Relu,
+            loss: Loss::CrossEntropy,
+            label_smoothing: 0.0,
+            optimizer: Optimizer::Sgd,
+            learning_rate: 0.01,
+            momentum: 0.0,
+            betas: [0.9, 0.999],
+            epsilon: 1e-8,
+            weight_decay: 0.0,
+            schedule: Schedule::Constant,
+            warmup: 0.0,
+            batch_size: 100,
+            shards: None,
+            epochs: None,
+            steps: None,
+            seed: 0,
+            shuffle: true,
+            validation: 0.0,
+            rotation: 0.0,
+            scale: 0.0,
+            shift: 0.0,
+            elastic_alpha: 0.0,
+            elastic_sigma: 5.0,
+        }
+    }
+}
+
+impl Recipe {
+    /// Reads TOML, applies `KEY=VALUE` settings on top, checks the result and resolves it: the
+    /// number of shards, and that of epochs unless `steps` is given, are filled in.
+    pub fn parse(text: &str, settings: &[String]) -> Result<Self> {
+        let mut table: Table = text.parse()?;
+        for setting in settings {
+            set(&mut table, setting)?;
+        }
+        table.keys().try_for_each(|key| check_key(key))?;
+        let mut recipe: Recipe = table
+            .try_into()
+            .map_err(|error| anyhow!(error.to_string().trim().replace('\n', " ")))?;
+        recipe.check()?;
+        recipe.shards.get_or_insert_with(|| {
+            recipe.batch_size.div_ceil(64).min(256).next_power_of_two() as u32
+        });
+        if recipe.steps.is_none() {
+            recipe.epochs.get_or_insert(10);
+        }
+        Ok(recipe)
+    }
+
+    /// Every key, as TOML that [`Recipe::parse`] reads back to the same recipe.
+    pub fn to_toml(&self) -> String {
+        self.table().to_string()
+    }
+
+    /// The keys that differ from their plain value, in alphabetical order. A release that adds a
+    /// key then leaves the ids of stored jobs as they are.
+    pub(crate) fn identity(&self) -> String {
+        let plain = Recipe::default().table();
+        let mut changed: Vec<_> = (self.table().into_iter())
+            .filter(|(key, value)| plain.get(key) != Some(value))
+            .collect();
+        changed.sort_by(|a, b| a.0.cmp(&b.0));
+        serde_json::to_string(&changed).expect("TOML values are JSON values")
+    }
+
+    fn table(&self) -> Table {
+        Table::try_from(self).expect("a checked recipe's numbers fit TOML")
+    }
+
+    fn check(&self) -> Result<()> {
+        let smallest = f64::from(f32::MIN_POSITIVE);
+        let largest = f64::from(f32::MAX);
+        let fraction = (0.0..1.0, "at least 0 and below 1");
+        let positive = (smallest..largest, "above 0, and a 32-bit float");
+        let size = (0.0..largest, "at least 0, and a 32-bit float");
+        let pixels = (0.0..1e4, "at least 0 and below 10000");
+        for (key, value, (range, meaning)) in [
+            ("label_smoothing", self.label_smoothing, &fraction),
+            ("learning_rate", self.learning_rate, &positive),
+            ("momentum", self.momentum, &fraction),
+            ("betas", self.betas[0], &fraction),
+            ("betas", self.betas[1], &fraction),
+            ("epsilon", self.epsilon, &positive),
+            ("weight_decay", self.weight_decay, &size),
+            ("warmup", self.warmup, &(0.0..1.0, "a share of the steps, at least 0 and below 1")),
+            ("validation", self.validation, &size),
+            ("rotation", self.rotation, &(0.0..180f64.next_up(), "from 0 to 180 degrees")),
+            ("scale", self.scale, &fraction),
+            ("shift", self.shift, &pixels),
+            ("elastic_alpha", self.elastic_alpha, &pixels),
+            ("elastic_sigma", self.elastic_sigma, &(0.5..1e4, "at least 0.5 and below 10000")),
+        ] {
+            ensure!(range.contains(&value), "`{key}` must be {meaning}, not {value:?}");
+        }
+        ensure!(
+            self.validation < 1.0 || self.validation.fract() == 0.0,
+            "`validation` must be a share below 1 or a whole number of samples, not {}",
+            self.validation
+        );
+
+        let counts = [
+            ("batch_size", Some(self.batch_size as u64), limits::SAMPLES as u64),
+            ("epochs", self.epochs, limits::EPOCHS),
+            ("steps", self.steps, u64::from(u32::MAX)),
+            ("shards", self.shards.map(u64::from), u64::from(limits::SHARDS)),
+        ];
+        for (key, count, limit) in counts {
+            let count = count.unwrap_or(1);
+            ensure!((1..=limit).contains(&count), "`{key}` must be from 1 to {limit}, not {count}");
+        }
+        ensure!(self.seed <= i64::MAX as u64, "`seed` must be at most {}", i64::MAX);
+        ensure!(
+            self.epochs.is_none() || self.steps.is_none(),
+            "give `epochs` or `steps`, not both"
+        );
+        if let Some(shards) = self.shards {
+            ensure!(
+                shards.is_power_of_two() && shards as usize <= self.batch_size,
+                "`shards` must be a power of two and at most `batch_size` ({}), not {shards}",
+                self.batch_size
+            );
+        }
+        Ok(())
+    }
+}
+
+fn set(table: &mut Table, setting: &str) -> Result<()> {
+    let (key, value) = setting
+        .split_once('=')
+        .with_context(|| format!("expected KEY=VALUE, found {setting:?}"))?;
+    let (key, value) = (key.trim(), value.trim());
+    if let "epochs" | "steps" = key {
+        // They are two ways to say how long a job is, so a setting of one replaces either.
+        table.remove("epochs");
+        table.remove("steps");
+    }
+    // Words need no quotes on a command line.
+    table.insert(key.to_owned(), value.parse().unwrap_or_else(|_| Value::from(value)));
+    Ok(())
+}
+
+fn check_key(key: &str) -> Result<()> {
+    let every_key =
+        Recipe { shards: Some(1), epochs: Some(1), steps: Some(1), ..Recipe::default() };
+    let known = every_key.table();
+    if !known.contains_key(key) {
+        bail!("unknown key {key:?}; the nearest real one is `{}`", nearest(key, known.keys()));
+    }
+    Ok(())
+}
+
+/// The candidate that `word` most probably is a misspelling or the initials of.
+fn nearest<'a>(word: &str, candidates: impl Iterator<Item = &'a String>) -> &'a str {
+    let word = word.to_lowercase();
+    let likeness = |candidate: &str| {
+        let initials: String = candidate.split('_').flat_map(|part| part.chars().next()).collect();
+        if initials == word { 1.0 } else { strsim::jaro_winkler(&word, candidate) }
+    };
+    candidates.max_by(|a, b| likeness(a).total_cmp(&likeness(b))).map_or("", String::as_str)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn parse(text: &str, settings: &[&str]) -> Result<Recipe> {
+        Recipe::parse(text, &settings.iter().map(|s| s.to_string()).collect::<Vec<_>>())
+    }
+
+    #[test]
+    fn mistakes_are_named() {
+        for (text, message) in [
+            ("learning_rte = 0.1", "`learning_rate`"),
+            ("lr = 0.1", "`learning_rate`"),
+            ("Epoch = 3", "`epochs`"),
+            ("hidden = 5", "`hidden`"),
+            ("epochs = -1", "`epochs`"),
+            ("epochs = 0", "`epochs` must be from 1"),
+            ("optimizer = 'adagrad'", "`sgd`, `adam`, `adamw`"),
+            ("learning_rate = nan", "`learning_rate` must be above 0"),
+            ("learning_rate = 0,1", "line 1"),
+            ("betas = [0.9, 1.0]", "`betas` must be"),
+            ("shards = 3", "power of two"),
+            ("shards = 128", "at most `batch_size` (100)"),
+            ("epochs = 1\nsteps = 1", "not both"),
+            ("validation = 1.5", "whole number"),
+        ] {
+            let error = format!("{:#}", parse(text, &[]).unwrap_err());
+            assert!(error.contains(message), "{text}: {error}");
+        }
+    }
+
+    #[test]
+    fn settings_override_the_file() {
+        let settings = ["steps=7", "optimizer=adamw", "hidden=[3, 4]", "learning_rate=1"];
+        let recipe = parse("epochs = 2\nhidden = [9]", &settings).unwrap();
+        assert_eq!((recipe.epochs, recipe.steps), (None, Some(7)));
+        assert_eq!((recipe.optimizer, recipe.learning_rate), (Optimizer::AdamW, 1.0));
+        assert_eq!(recipe.hidden, [3, 4]);
+    }
+
+    #[test]
+    fn default_shards_leave_at_most_64_samples_each() {
+        for (batch, shards) in [(1, 1), (64, 1), (65, 2), (500, 8), (2000, 32), (60000, 256)] {
+            let recipe = parse(&format!("batch_size = {batch}"), &[]).unwrap();
+            assert_eq!(recipe.shards, Some(shards), "{batch}");
+        }
+    }
+
+    #[test]
+    fn built_in_recipes_survive_a_round_trip_and_a_windows_editor() {
+        for (_, text) in BUILT_IN {
+            let recipe = parse(text, &[]).unwrap();
+            assert_eq!(parse(&recipe.to_toml(), &[]).unwrap(), recipe);
+            let saved = format!("\u{feff}{}", text.replace('\n', "\r\n"));
+            assert_eq!(parse(&saved, &[]).unwrap(), recipe);
+        }
+    }
+
+    #[test]
+    fn spelling_out_a_plain_value_changes_no_identity() {
+        let identity = |text| parse(text, &[]).unwrap().identity();
+        assert_eq!(identity(""), identity("shuffle = true\nshards = 2\nepochs = 10"));
+        assert_ne!(identity(""), identity("seed = 1"));
+    }
+}

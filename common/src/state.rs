@@ -1,0 +1,121 @@
+//! A job's whole state, and the step that moves it on.
+
+use std::cell::RefCell;
+
+use rayon::prelude::*;
+
+use crate::kernels::Kernels;
+use crate::network::Tile;
+use crate::optimizer::{Part, Update};
+use crate::plan::Plan;
+use crate::tensor::{Line, Tensor};
+use crate::tree::{self, Node};
+
+/// Enough to carry on from any step.
+#[derive(Clone, Debug)]
+pub struct State {
+    /// The number of steps done.
+    pub step: u64,
+    /// The loss summed over the samples so far in the epoch of the last step.
+    pub epoch_loss: f64,
+    pub epoch_samples: u64,
+    /// The packed parameters, then each of the optimizer's moments.
+    pub values: Tensor,
+}
+
+/// The loss and its gradient in one step, summed over the samples of one node's shards.
+#[derive(Clone, Debug)]
+pub struct Sum {
+    pub node: Node,
+    pub loss: f64,
+    pub gradient: Tensor,
+}
+
+/// The loss or a parameter stopped being finite. The state is then of no use.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Diverged {
+    /// Counted from 1.
+    pub step: u64,
+}
+
+impl State {
+    pub fn parameters(&self, plan: &Plan) -> Tensor {
+        self.values.prefix(plan.network.lines())
+    }
+
+    /// Takes one step, from the sums of disjoint nodes that cover every shard, in ascending order.
+    pub fn apply(&mut self, plan: &Plan, kernels: Kernels, sums: &[Sum]) -> Result<(), Diverged> {
+        thread_local! {
+            static PARTIAL_SUMS: RefCell<Vec<Line>> = const { RefCell::new(Vec::new()) };
+        }
+        let loss = tree::add_up(sums.iter().map(|sum| (sum.node, sum.loss)));
+        self.advance(plan, kernels, loss, |tile, update| {
+            PARTIAL_SUMS.with_borrow_mut(|stack| {
+                let len = tile.lines().len();
+                stack.clear();
+                for sum in sums {
+                    let (gradient, merges) = (&sum.gradient[tile.lines()], sum.node.merges());
+                    match stack.len().checked_sub(len).filter(|_| merges > 0) {
+                        Some(top) => kernels.add(&mut stack[top..], gradient),
+                        None => stack.extend_from_slice(gradient),
+                    }
+                    for _ in 1..merges {
+                        let top = stack.len() - len;
+                        let (below, right) = stack.split_at_mut(top);
+                        kernels.add(&mut below[top - len..], right);
+                        stack.truncate(top);
+                    }
+                }
+                update(stack)
+            })
+        })
+    }
+
+    /// Takes one step, tile by tile in parallel. `with_gradient` passes a tile's gradient to the
+    /// function that it is given, so that the update finds it still in the cache.
+    pub(crate) fn advance(
+        &mut self,
+        plan: &Plan,
+        kernels: Kernels,
+        loss: f64,
+        with_gradient: impl Fn(&Tile, &mut dyn FnMut(&[Line]) -> bool) -> bool + Sync,
+    ) -> Result<(), Diverged> {
+        let (network, update) = (&plan.network, Update::new(plan, self.step));
+        let mut buffers = self.values.make_mut().chunks_mut(network.lines());
+        let [mut parameters, mut first, mut second] =
+            [(); 3].map(|()| network.split(buffers.next().unwrap_or_default()));
+        let next = |tiles: &mut dyn Iterator<Item = _>| tiles.next().unwrap_or_default();
+        let parts: Vec<Part> = (network.tiles.iter())
+            .map(|_| Part {
+                parameters: next(&mut parameters),
+                first: next(&mut first),
+                second: next(&mut second),
+            })
+            .collect();
+        let finite = parts.into_par_iter().zip(&network.tiles).all(|(mut part, tile)| {
+            with_gradient(tile, &mut |gradient| update.apply(kernels, &mut part, gradient))
+        });
+
+        let positions = plan.positions(self.step);
+        if positions.start == 0 {
+            (self.epoch_loss, self.epoch_samples) = (0.0, 0);
+        }
+        self.epoch_loss += loss;
+        self.epoch_samples += positions.len() as u64;
+        self.step += 1;
+        if finite && loss.is_finite() { Ok(()) } else { Err(Diverged { step: self.step }) }
+    }
+}
+
+impl std::fmt::Display for Diverged {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(
+            f,
+            "training diverged at step {}: the loss or a parameter is no longer finite; \
+             try a lower `learning_rate`",
+            self.step
+        )
+    }
+}
+
+impl std::error::Error for Diverged {}

@@ -1,0 +1,205 @@
+//! Computes a job's gradients and steps from the shards that it holds, on the current rayon pool.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use rayon::prelude::*;
+
+use crate::augment::Augmenter;
+use crate::data::Dataset;
+use crate::kernels::{Kernels, MASK_BITS};
+use crate::network::Tile;
+use crate::passes::{self, BLOCKS_TOGETHER, Block, Transposed};
+use crate::plan::Plan;
+use crate::random::{Purpose, Random};
+use crate::state::{Diverged, State};
+use crate::tensor::Line;
+use crate::tree::{self, Node};
+
+/// The activations kept at once. A larger node is computed in groups of shards of this size.
+const GROUP_BYTES: usize = 16 << 20;
+
+pub struct Trainer {
+    plan: Plan,
+    kernels: Kernels,
+    augmenter: Option<Augmenter>,
+    shards: BTreeMap<u32, Shard>,
+    transposed: Vec<Transposed>,
+    /// The current group's samples.
+    blocks: Vec<Block>,
+    blocks_per_shard: usize,
+    /// The gradients of the groups before the current one, one for each level of the tree.
+    earlier: Vec<Vec<Line>>,
+}
+
+struct Shard {
+    data: Arc<Dataset>,
+    /// The epoch that `order` was shuffled for.
+    epoch: Option<u64>,
+    order: Vec<u32>,
+}
+
+/// A node whose last group is in the blocks, ready for its gradient to be taken tile by tile.
+struct Pending {
+    loss: f64,
+    blocks: usize,
+    levels: usize,
+}
+
+impl Trainer {
+    pub fn new(plan: Plan, kernels: Kernels) -> Self {
+        Self {
+            kernels,
+            augmenter: Augmenter::new(&plan.recipe, plan.shape),
+            shards: BTreeMap::new(),
+            transposed: plan.network.layers[1..].iter().map(Transposed::new).collect(),
+            blocks: Vec::new(),
+            blocks_per_shard: plan.shard_rows().div_ceil(MASK_BITS),
+            earlier: Vec::new(),
+            plan,
+        }
+    }
+
+    pub fn plan(&self) -> &Plan {
+        &self.plan
+    }
+
+    /// Takes a shard as [`crate::Job::shard`] made it. Computing on a shard not held is a bug.
+    pub fn hold(&mut self, shard: u32, data: Arc<Dataset>) {
+        assert_eq!(data.len(), self.plan.shard_samples(shard));
+        self.shards.entry(shard).or_insert(Shard { data, epoch: None, order: Vec::new() });
+    }
+
+    pub fn retain(&mut self, keep: impl Fn(u32) -> bool) {
+        self.shards.retain(|&shard, _| keep(shard));
+    }
+
+    /// Writes the gradient of a node's samples in a step, and returns their loss. Both are sums.
+    pub fn sum(
+        &mut self,
+        parameters: &[Line],
+        step: u64,
+        node: Node,
+        gradient: &mut [Line],
+    ) -> f64 {
+        let pending = self.propagate(parameters, step, node);
+        self.write_gradient(&pending, gradient);
+        pending.loss
+    }
+
+    /// Takes one whole step, with the same bits as [`State::apply`] on any cover of sums.
+    pub fn step(&mut self, state: &mut State) -> Result<(), Diverged> {
+        let pending = self.propagate(&state.values, state.step, Node::root(self.plan.shards()));
+        state.advance(&self.plan, self.kernels, pending.loss, |tile, update| {
+            self.with_gradient(&pending, tile, update)
+        })
+    }
+
+    fn propagate(&mut self, parameters: &[Line], step: u64, node: Node) -> Pending {
+        for (transposed, layer) in self.transposed.iter_mut().zip(&self.plan.network.layers[1..]) {
+            transposed.refresh(self.kernels, layer, parameters);
+        }
+        let fitting = GROUP_BYTES / (self.plan.shard_rows() * self.plan.sample_bytes());
+        let group_shards = node.count().min(1 << fitting.max(1).ilog2());
+        let blocks = group_shards as usize * self.blocks_per_shard;
+        while self.blocks.len() < blocks {
+            self.blocks.push(Block::new(&self.plan.network, self.plan.shard_rows().min(MASK_BITS)));
+        }
+
+        let mut losses = Vec::with_capacity(node.count() as usize);
+        let mut pending = Pending { loss: 0.0, blocks, levels: 0 };
+        for (index, group) in node.split(group_shards).enumerate() {
+            if index > 0 {
+                self.set_aside(&pending);
+            }
+            self.propagate_group(parameters, step, group);
+            pending.levels = index.trailing_ones() as usize;
+            let shard_loss = |blocks: &[Block]| -> f64 {
+                blocks.iter().flat_map(|block| &block.losses).map(|&loss| f64::from(loss)).sum()
+            };
+            losses.extend(self.blocks[..blocks].chunks(self.blocks_per_shard).map(shard_loss));
+        }
+        Pending { loss: tree::add_up(node.split(1).zip(losses)), ..pending }
+    }
+
+    fn propagate_group(&mut self, parameters: &[Line], step: u64, group: Node) {
+        let Self { plan, kernels, augmenter, shards, transposed, blocks, .. } = self;
+        let (recipe, epoch) = (&plan.recipe, step / plan.steps_per_epoch());
+        for (&number, shard) in shards.range_mut(group.shards()) {
+            if shard.epoch.replace(epoch) != Some(epoch) {
+                shard.order.clear();
+                shard.order.extend(0..shard.data.len() as u32);
+                if recipe.shuffle {
+                    let mut random =
+                        Random::new(recipe.seed, Purpose::Shuffle, epoch, number.into());
+                    random.shuffle(&mut shard.order);
+                }
+            }
+        }
+
+        let blocks_per_shard = self.blocks_per_shard;
+        let fill = |index: usize, block: &mut Block| {
+            let number = group.first() + (index / blocks_per_shard) as u32;
+            let Shard { data, order, .. } = &shards[&number];
+            let mut chunks = order[plan.items(step, number)].chunks(MASK_BITS);
+            let items = chunks.nth(index % blocks_per_shard).unwrap_or_default();
+            block.fill(items.len(), |row, inputs| {
+                let item = items[row] as usize;
+                if let Some(&next) = items.get(row + 1) {
+                    data.prefetch(next as usize);
+                }
+                match &augmenter {
+                    None => data.write_inputs(*kernels, item, inputs),
+                    Some(augmenter) => {
+                        let sample = item as u64 * u64::from(plan.shards()) + u64::from(number);
+                        let random = Random::new(recipe.seed, Purpose::Augment, epoch, sample);
+                        augmenter.write_inputs(*kernels, data.image(item), random, inputs);
+                    }
+                }
+                data.labels()[item]
+            });
+        };
+        let blocks = &mut blocks[..group.count() as usize * blocks_per_shard];
+        let most = BLOCKS_TOGETHER * MASK_BITS / plan.shard_rows().min(MASK_BITS);
+        let together = blocks.len().div_ceil(rayon::current_num_threads()).min(most);
+        blocks.par_chunks_mut(together).enumerate().for_each(|(chunk, blocks)| {
+            (chunk * together..).zip(blocks.iter_mut()).for_each(|(i, block)| fill(i, block));
+            passes::forward(*kernels, &plan.network, parameters, blocks);
+            passes::backward(*kernels, transposed, recipe.label_smoothing as f32, blocks);
+        });
+    }
+
+    /// Stores the gradient so far, which frees the blocks for the next group.
+    fn set_aside(&mut self, pending: &Pending) {
+        if self.earlier.len() == pending.levels {
+            self.earlier.push(vec![Line::ZERO; self.plan.network.lines()]);
+        }
+        let mut gradient = std::mem::take(&mut self.earlier[pending.levels]);
+        self.write_gradient(pending, &mut gradient);
+        self.earlier[pending.levels] = gradient;
+    }
+
+    fn write_gradient(&self, pending: &Pending, gradient: &mut [Line]) {
+        let network = &self.plan.network;
+        assert_eq!(gradient.len(), network.lines());
+        let parts: Vec<_> = network.split(gradient).collect();
+        parts.into_par_iter().zip(&network.tiles).for_each(|(part, tile)| {
+            self.with_gradient(pending, tile, |sums| part.copy_from_slice(sums));
+        });
+    }
+
+    fn with_gradient<T>(
+        &self,
+        pending: &Pending,
+        tile: &Tile,
+        take: impl FnOnce(&[Line]) -> T,
+    ) -> T {
+        let blocks = &self.blocks[..pending.blocks];
+        passes::with_tile_gradient(self.kernels, tile, blocks, self.blocks_per_shard, |sums| {
+            for left_sibling in &self.earlier[..pending.levels] {
+                self.kernels.add(sums, &left_sibling[tile.lines()]);
+            }
+            take(sums)
+        })
+    }
+}
