@@ -1,0 +1,92 @@
+"""Who takes part in the comparison, and how one run of a contender is started and timed."""
+
+import json
+import os
+import shlex
+import statistics
+import subprocess
+import sys
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from workload import read_workload
+
+BENCH = Path(__file__).resolve().parent
+
+# Otherwise glibc returns large temporaries to the kernel, and every step faults them in again.
+PEER_MALLOC = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 32)}
+PEER_THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
+
+
+@dataclass(frozen=True)
+class Contender:
+    name: str
+    cores: int
+    script: str | None = None  # A peer's; Lockstep has flags instead.
+    flags: str = ""
+
+
+@dataclass(frozen=True)
+class Result:
+    epoch_seconds: float
+    accuracy: float
+
+
+class ContenderError(Exception):
+    """A contender failed, or did not report every epoch."""
+
+
+ONE_WORKER = Contender("Lockstep, 1 worker of 1 thread", 1, flags="--workers 1 --threads 1")
+DEFAULTS = Contender("Lockstep, defaults", 2)
+TWO_WORKERS = Contender("Lockstep, 2 workers of 1 thread", 2, flags="--workers 2 --threads 1")
+SPREAD_ALL = Contender(
+    f"{TWO_WORKERS.name}, `--spread all`", 2, flags=f"{TWO_WORKERS.flags} --spread all"
+)
+DDP = Contender("PyTorch DDP, 2 processes", 2, "peer_ddp.py")
+SOLO_PEERS = {"PyTorch": "peer_torch.py", "JAX": "peer_jax.py", "NumPy": "peer_numpy.py"}
+ONE_CORE_PEERS = [Contender(name, 1, script) for name, script in SOLO_PEERS.items()]
+TWO_CORE_PEERS = [*(Contender(name, 2, script) for name, script in SOLO_PEERS.items()), DDP]
+CONTENDERS = [ONE_WORKER, *ONE_CORE_PEERS, DEFAULTS, TWO_WORKERS, SPREAD_ALL, *TWO_CORE_PEERS]
+
+
+def measure(contender: Contender, recipe: Path, binary: Path) -> Result:
+    """Trains once, and returns the median time of an epoch and the final accuracy."""
+    events = [json.loads(line) for line in _run(contender, recipe, binary).splitlines()]
+    epochs = [event for event in events if event["event"] == "epoch"]
+    expected = list(range(1, read_workload(recipe).epochs + 1))
+    if (reported := [event["epoch"] for event in epochs]) != expected:
+        raise ContenderError(f"{contender.name} reported epochs {reported}, not {expected}")
+    if contender.script is None and events[-1]["event"] != "done":
+        raise ContenderError(f'{contender.name} did not end with a "done" event')
+    # The first epoch pays for compilation, cold caches and loading.
+    seconds = statistics.median(event["train_seconds"] for event in epochs[1:])
+    return Result(seconds, epochs[-1]["test_accuracy"])
+
+
+def _run(contender: Contender, recipe: Path, binary: Path) -> str:
+    cores = sorted(os.sched_getaffinity(0))[: contender.cores]
+    environment = dict(os.environ)
+    # A new folder each time, or Lockstep would find the job finished.
+    with tempfile.TemporaryDirectory() as out:
+        if contender.script is None:
+            flags = [*contender.flags.split(), "--json", "--out", out]
+            command = [str(binary), "train", str(recipe), *flags]
+        else:
+            command = [sys.executable, str(BENCH / contender.script), str(recipe)]
+            environment |= PEER_MALLOC | dict.fromkeys(PEER_THREAD_VARIABLES, str(len(cores)))
+        process = subprocess.run(
+            command,
+            cwd=BENCH.parent,
+            env=environment,
+            capture_output=True,
+            text=True,
+            check=False,
+            # Every thread and child process inherits the pinning.
+            preexec_fn=lambda: os.sched_setaffinity(0, cores),
+        )
+    if process.returncode:
+        raise ContenderError(
+            f"`{shlex.join(command)}` exited with status {process.returncode}:\n{process.stderr}"
+        )
+    return process.stdout

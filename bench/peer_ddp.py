@@ -1,0 +1,30 @@
+"""The PyTorch DDP peer: two processes of one thread that split every batch, over gloo."""
+
+import os
+import tempfile
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+
+from peer import load_job
+from peer_torch import train
+
+RANKS = 2
+
+
+def run_rank(rank: int, rendezvous: str) -> None:
+    torch.set_num_threads(1)
+    torch.distributed.init_process_group("gloo", rendezvous, rank=rank, world_size=RANKS)
+    wrap = partial(DistributedDataParallel, gradient_as_bucket_view=True, static_graph=True)
+    train(load_job(), rank=rank, ranks=RANKS, wrap=wrap)
+    torch.distributed.destroy_process_group()
+
+
+if __name__ == "__main__":
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"  # 127.0.0.1, whatever the host's name resolves to.
+    os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = "1"
+    with tempfile.TemporaryDirectory() as folder:
+        rendezvous = (Path(folder) / "rendezvous").as_uri()
+        torch.multiprocessing.spawn(run_rank, (rendezvous,), RANKS)

@@ -1,0 +1,56 @@
+"""The JAX peer: each epoch is one jitted scan over its steps."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from peer import Indices, initial_layers, load_job, run_epochs
+
+
+def forward(layers: Any, x: Any) -> Any:
+    for weight, bias in layers[:-1]:
+        x = jax.nn.relu(x @ weight.T + bias)
+    weight, bias = layers[-1]
+    return x @ weight.T + bias
+
+
+def loss(layers: Any, images: Any, labels: Any) -> Any:
+    return optax.softmax_cross_entropy_with_integer_labels(forward(layers, images), labels).mean()
+
+
+def main() -> None:
+    jax.config.update("jax_platforms", "cpu")
+    job = load_job()
+    train = jnp.asarray(job.train.images), jnp.asarray(job.train.labels)
+    test = jnp.asarray(job.test.images), jnp.asarray(job.test.labels)
+    make_optimizer = optax.adam if job.workload.optimizer == "adam" else optax.sgd
+    optimizer = make_optimizer(job.workload.learning_rate)
+    # XLA is faster with weights as (outputs, inputs).
+    layers = [(jnp.asarray(w.T), jnp.asarray(b)) for w, b in initial_layers(job.workload)]
+    state = layers, optimizer.init(layers)
+
+    # The data are arguments: captured, they would be compiled in as constants.
+    def epoch(state: Any, images: Any, labels: Any, batches: Any) -> Any:
+        def step(state: Any, batch: Any) -> tuple[Any, None]:
+            layers, moments = state
+            gradients = jax.grad(loss)(layers, images[batch], labels[batch])
+            updates, moments = optimizer.update(gradients, moments)
+            return (optax.apply_updates(layers, updates), moments), None
+
+        return jax.lax.scan(step, state, batches)[0]
+
+    jitted_epoch = jax.jit(epoch, donate_argnums=0)
+    correct = jax.jit(lambda layers, x, labels: (forward(layers, x).argmax(1) == labels).sum())
+
+    def train_epoch(batches: Indices) -> None:
+        nonlocal state
+        state = jitted_epoch(state, *train, batches.astype(np.int32))
+
+    run_epochs(job, train_epoch, lambda: int(correct(state[0], *test)))
+
+
+if __name__ == "__main__":
+    main()
