@@ -23,7 +23,7 @@ PEER_THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THR
 class Contender:
     name: str
     cores: int
-    script: str | None = None  # A peer's; Lockstep has flags instead.
+    script: str | None = None  # None for Lockstep.
     flags: str = ""
 
 
@@ -41,12 +41,19 @@ ONE_WORKER = Contender("Lockstep, 1 worker of 1 thread", 1, flags="--workers 1 -
 DEFAULTS = Contender("Lockstep, defaults", 2)
 TWO_WORKERS = Contender("Lockstep, 2 workers of 1 thread", 2, flags="--workers 2 --threads 1")
 SPREAD_ALL = Contender(
-    f"{TWO_WORKERS.name}, `--spread all`", 2, flags=f"{TWO_WORKERS.flags} --spread all"
+    f"{TWO_WORKERS.name}, `--spread all --transport grpc`",
+    2,
+    flags=f"{TWO_WORKERS.flags} --spread all --transport grpc",
 )
 DDP = Contender("PyTorch DDP, 2 processes", 2, "peer_ddp.py")
-SOLO_PEERS = {"PyTorch": "peer_torch.py", "JAX": "peer_jax.py", "NumPy": "peer_numpy.py"}
-ONE_CORE_PEERS = [Contender(name, 1, script) for name, script in SOLO_PEERS.items()]
-TWO_CORE_PEERS = [*(Contender(name, 2, script) for name, script in SOLO_PEERS.items()), DDP]
+SOLO_PEERS = [
+    ("PyTorch", "peer_torch.py", ""),
+    ("JAX, a scan per epoch", "peer_jax.py", "scan"),
+    ("JAX, a call per step", "peer_jax.py", "steps"),
+    ("NumPy", "peer_numpy.py", ""),
+]
+ONE_CORE_PEERS = [Contender(name, 1, script, form) for name, script, form in SOLO_PEERS]
+TWO_CORE_PEERS = [*(Contender(name, 2, script, form) for name, script, form in SOLO_PEERS), DDP]
 CONTENDERS = [ONE_WORKER, *ONE_CORE_PEERS, DEFAULTS, TWO_WORKERS, SPREAD_ALL, *TWO_CORE_PEERS]
 
 
@@ -74,6 +81,7 @@ def _run(contender: Contender, recipe: Path, binary: Path) -> str:
             command = [str(binary), "train", str(recipe), *flags]
         else:
             command = [sys.executable, str(BENCH / contender.script), str(recipe)]
+            command += contender.flags.split()
             environment |= PEER_MALLOC | dict.fromkeys(PEER_THREAD_VARIABLES, str(len(cores)))
         process = subprocess.run(
             command,

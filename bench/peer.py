@@ -38,7 +38,7 @@ class Job:
 
 def load_job() -> Job:
     """Loads MNIST and the workload that the command line names."""
-    if len(sys.argv) != 2:
+    if len(sys.argv) < 2:
         sys.exit(f"usage: {sys.argv[0]} WORKLOAD.toml")
     job = Job(read_workload(Path(sys.argv[1])), _read_samples("train"), _read_samples("t10k"))
     # Whole batches let the peers keep fixed shapes, their fastest case.

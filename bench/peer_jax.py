@@ -1,5 +1,6 @@
-"""The JAX peer: each epoch is one jitted scan over its steps."""
+"""The JAX peer: one jitted scan per epoch, or with the argument `steps` one jitted call per step."""
 
+import sys
 from typing import Any
 
 import jax
@@ -33,21 +34,25 @@ def main() -> None:
     state = layers, optimizer.init(layers)
 
     # The data are arguments: captured, they would be compiled in as constants.
+    def step(state: Any, images: Any, labels: Any, batch: Any) -> Any:
+        layers, moments = state
+        gradients = jax.grad(loss)(layers, images[batch], labels[batch])
+        updates, moments = optimizer.update(gradients, moments)
+        return optax.apply_updates(layers, updates), moments
+
     def epoch(state: Any, images: Any, labels: Any, batches: Any) -> Any:
-        def step(state: Any, batch: Any) -> tuple[Any, None]:
-            layers, moments = state
-            gradients = jax.grad(loss)(layers, images[batch], labels[batch])
-            updates, moments = optimizer.update(gradients, moments)
-            return (optax.apply_updates(layers, updates), moments), None
+        return jax.lax.scan(lambda s, batch: (step(s, images, labels, batch), None), state, batches)[0]
 
-        return jax.lax.scan(step, state, batches)[0]
-
-    jitted_epoch = jax.jit(epoch, donate_argnums=0)
+    jitted_step, jitted_epoch = jax.jit(step, donate_argnums=0), jax.jit(epoch, donate_argnums=0)
     correct = jax.jit(lambda layers, x, labels: (forward(layers, x).argmax(1) == labels).sum())
 
     def train_epoch(batches: Indices) -> None:
         nonlocal state
-        state = jitted_epoch(state, *train, batches.astype(np.int32))
+        if sys.argv[2:] == ["steps"]:
+            for batch in batches.astype(np.int32):
+                state = jitted_step(state, *train, batch)
+        else:
+            state = jitted_epoch(state, *train, batches.astype(np.int32))
 
     run_epochs(job, train_epoch, lambda: int(correct(state[0], *test)))
 

@@ -1,1 +1,19 @@
-fn main() {}
+//! Generates the wire types with protox, so that building needs no `protoc`.
+
+use std::path::PathBuf;
+
+use prost::Message;
+
+fn main() -> Result<(), Box<dyn std::error::Error>> {
+    println!("cargo::rerun-if-changed=lockstep.proto");
+    let descriptors = protox::compile(["lockstep.proto"], ["."])?;
+    let out = PathBuf::from(std::env::var("OUT_DIR")?);
+    std::fs::write(out.join("descriptors.bin"), descriptors.encode_to_vec())?;
+
+    let mut builder = tonic_prost_build::configure().bytes(".");
+    for message in ["Status", "JobStatus", "StepSeconds", "WorkerStatus"] {
+        builder = builder
+            .message_attribute(format!(".lockstep.v1.{message}"), "#[derive(serde::Serialize)]");
+    }
+    Ok(builder.compile_fds(descriptors)?)
+}

@@ -1,1 +1,70 @@
-fn main() {}
+//! The `lockstep` command.
+
+mod coordinator;
+mod eval;
+mod flags;
+mod job;
+mod recipes;
+mod signals;
+mod status;
+mod terminal;
+mod token;
+mod train;
+mod worker;
+
+use std::io::ErrorKind;
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::Parser;
+use tokio::runtime::Builder;
+
+/// The system's allocator returns each tensor's pages to the kernel, and faults them in again.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
+/// Data-parallel training with the same weights, bit for bit, on any cluster
+#[derive(Parser)]
+#[command(version, max_term_width = 100)]
+enum Command {
+    Train(train::Train),
+    Coordinator(coordinator::Coordinator),
+    Worker(worker::Worker),
+    Status(status::Status),
+    Eval(eval::Eval),
+    Recipes(recipes::Recipes),
+    Token(token::Token),
+}
+
+fn main() -> ExitCode {
+    match run(Command::parse()) {
+        Ok(code) => code,
+        Err(error) => {
+            // A reader that has seen enough, such as `head`, needs no message.
+            let kind = error.downcast_ref::<std::io::Error>().map(std::io::Error::kind);
+            if kind != Some(ErrorKind::BrokenPipe) {
+                terminal::note(&format!("error: {error:#}"));
+            }
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn run(command: Command) -> Result<ExitCode> {
+    terminal::start_log(match &command {
+        Command::Train(_) => "warn,lockstep_coordinator::storage=info",
+        _ => "warn,lockstep=info",
+    });
+    let many_threads = || Builder::new_multi_thread().enable_all().build();
+    let one_thread = || Builder::new_current_thread().enable_all().build();
+    match command {
+        Command::Train(train) => return many_threads()?.block_on(train.run()),
+        Command::Coordinator(coordinator) => many_threads()?.block_on(coordinator.run()),
+        Command::Worker(worker) => one_thread()?.block_on(worker.run()),
+        Command::Status(status) => one_thread()?.block_on(status.run()),
+        Command::Eval(eval) => eval.run(),
+        Command::Recipes(recipes) => recipes.run(),
+        Command::Token(token) => token.run(),
+    }?;
+    Ok(ExitCode::SUCCESS)
+}

@@ -8,7 +8,7 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 
 /// The start of the name of a file that [`write`] has not finished.
-pub const UNFINISHED_PREFIX: &str = ".unfinished-";
+const UNFINISHED_PREFIX: &str = ".unfinished-";
 
 /// Who may read a file or enter a folder.
 #[derive(Clone, Copy)]
@@ -52,6 +52,16 @@ pub fn write(path: &Path, bytes: &[u8], access: Access) -> Result<()> {
         anyhow::Ok(File::open(folder)?.sync_all()?)
     };
     write().with_context(|| format!("cannot write {}", path.display()))
+}
+
+/// Removes what a process left in a folder when it was killed inside [`write`].
+pub fn remove_unfinished(folder: &Path) {
+    for entry in folder.read_dir().into_iter().flatten().flatten() {
+        if entry.file_name().to_string_lossy().starts_with(UNFINISHED_PREFIX) {
+            // It only takes up space, so failing to remove it is no reason to stop.
+            let _ = std::fs::remove_file(entry.path());
+        }
+    }
 }
 
 /// Creates a folder and its parents, unless they exist.

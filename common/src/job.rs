@@ -1,11 +1,13 @@
 //! One recipe on one data set.
 
+use std::ops::Range;
+
 use anyhow::{Result, ensure};
 use sha2::{Digest, Sha256};
 
 use crate::data::{Data, Dataset};
 use crate::kernels::Kernels;
-use crate::model::{Model, short_hex};
+use crate::model::{Model, hex};
 use crate::plan::Plan;
 use crate::random::{Purpose, Random};
 use crate::recipe::Recipe;
@@ -76,9 +78,10 @@ impl Job {
         Ok(Self { id, plan, test, validation, train, deal, start })
     }
 
-    pub fn shard(&self, shard: u32) -> Dataset {
-        let dealt = self.deal.iter().skip(shard as usize).step_by(self.plan.shards() as usize);
-        self.train.select(dealt.map(|&index| index as usize))
+    /// Some of a shard's samples, in the order in which they were dealt.
+    pub fn shard(&self, shard: u32, items: Range<usize>) -> Dataset {
+        let position = |item| item * self.plan.shards() as usize + shard as usize;
+        self.train.select(items.map(|item| self.deal[position(item)] as usize))
     }
 
     pub fn first_state(&self) -> State {
@@ -94,7 +97,8 @@ impl Job {
     /// A trainer that holds every shard.
     pub fn trainer(&self, kernels: Kernels) -> Trainer {
         let mut trainer = Trainer::new(self.plan.clone(), kernels);
-        (0..self.plan.shards()).for_each(|shard| trainer.hold(shard, self.shard(shard).into()));
+        let whole = |shard| (shard, self.shard(shard, 0..self.plan.shard_samples(shard)).into());
+        trainer.hold((0..self.plan.shards()).map(whole).collect());
         trainer
     }
 
@@ -130,5 +134,5 @@ fn identify(recipe: &Recipe, splits: [&Dataset; 2], start: Option<&Model>) -> St
     if let Some(model) = start {
         hasher.update(bytemuck::cast_slice::<f32, u8>(&model.parameters));
     }
-    short_hex(&hasher.finalize()[..6])
+    hex(&hasher.finalize()[..6])
 }

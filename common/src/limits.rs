@@ -12,5 +12,11 @@ pub const DATA_BYTES: usize = 4 << 30;
 pub const SAMPLES: usize = 100_000_000;
 pub const IMAGE_PIXELS: usize = 1 << 20;
 pub const CLASSES: usize = 4096;
+pub const WORKERS: usize = 1024;
+pub const THREADS: usize = 1024;
+/// A longer name of a worker is cut.
+pub const NAME_CHARACTERS: usize = 64;
 pub const RECIPE_BYTES: u64 = 64 << 10;
 pub const MODEL_BYTES: u64 = 4 * PARAMETERS as u64 + (1 << 20);
+/// The parameters, two moments and the history.
+pub const CHECKPOINT_BYTES: u64 = 3 * MODEL_BYTES;

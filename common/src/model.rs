@@ -53,7 +53,7 @@ impl Model {
 
     /// The first 16 hex digits of the SHA-256 of each layer's weights and biases in turn.
     pub fn fingerprint(&self) -> String {
-        short_hex(&Sha256::digest(bytemuck::cast_slice::<f32, u8>(&self.parameters))[..8])
+        hex(&Sha256::digest(bytemuck::cast_slice::<f32, u8>(&self.parameters))[..8])
     }
 
     pub fn save(&self, path: &Path) -> Result<()> {
@@ -124,6 +124,6 @@ impl Model {
     }
 }
 
-pub(crate) fn short_hex(bytes: &[u8]) -> String {
+pub(crate) fn hex(bytes: &[u8]) -> String {
     bytes.iter().map(|byte| format!("{byte:02x}")).collect()
 }

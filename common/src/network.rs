@@ -15,7 +15,7 @@ use crate::random::{Purpose, Random};
 use crate::tensor::{Line, floats, floats_mut};
 
 /// Rows of a panel in one tile. A tile's partial sums must stay in the second-level cache.
-const TILE_ROWS: usize = 128;
+const TILE_ROWS: usize = 256;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Network {

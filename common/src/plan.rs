@@ -105,6 +105,13 @@ impl Plan {
         self.network.lines() * (1 + moments)
     }
 
+    /// A first guess at whether two workers would finish a step sooner than one. They must save
+    /// more than a round trip costs, and more than it costs to move the parameters.
+    pub fn is_worth_splitting(&self) -> bool {
+        let batch = self.positions(0).len();
+        self.shards > 1 && batch >= 256 && batch * self.network.parameters() >= 50_000_000
+    }
+
     /// The most samples that a step takes from one shard.
     pub(crate) fn shard_rows(&self) -> usize {
         self.positions(0).len().div_ceil(self.shards as usize)

@@ -2,6 +2,7 @@
 
 use std::cell::RefCell;
 
+use anyhow::ensure;
 use rayon::prelude::*;
 
 use crate::kernels::Kernels;
@@ -39,6 +40,21 @@ pub struct Diverged {
 }
 
 impl State {
+    /// Checks a state that comes from a file or from another process.
+    pub fn check(&self, plan: &Plan) -> anyhow::Result<()> {
+        let (expected, found) = (plan.state_lines(), self.values.len());
+        ensure!(found == expected, "expected a state of {expected} lines, found {found}");
+        ensure!(self.step <= plan.steps(), "step {} is past the job's end", self.step);
+        let expected = self.step.checked_sub(1).map_or(0, |last| plan.positions(last).end as u64);
+        ensure!(
+            self.epoch_samples == expected,
+            "expected {expected} samples in the epoch after step {}, found {}",
+            self.step,
+            self.epoch_samples
+        );
+        Ok(())
+    }
+
     pub fn parameters(&self, plan: &Plan) -> Tensor {
         self.values.prefix(plan.network.lines())
     }

@@ -22,30 +22,49 @@ impl Line {
 }
 
 /// A shared buffer. Cloning copies nothing; writing copies only while a clone lives.
-#[derive(Clone, Default)]
+#[derive(Clone)]
 pub struct Tensor {
-    lines: Arc<Vec<Line>>,
+    storage: Arc<Storage>,
     len: usize,
 }
 
+enum Storage {
+    Owned(Vec<Line>),
+    Lent(Box<dyn AsRef<[Line]> + Send + Sync>),
+}
+
 impl Tensor {
-    pub fn zeros(lines: usize) -> Self {
-        vec![Line::ZERO; lines].into()
+    /// A view of another's memory. `lender` is dropped with the last clone.
+    pub fn lent(lender: impl AsRef<[Line]> + Send + Sync + 'static) -> Self {
+        Self { len: lender.as_ref().len(), storage: Arc::new(Storage::Lent(Box::new(lender))) }
     }
 
     /// The first `lines` lines, shared with `self`.
     pub fn prefix(&self, lines: usize) -> Self {
-        Self { lines: self.lines.clone(), len: self[..lines].len() }
+        Self { storage: self.storage.clone(), len: self[..lines].len() }
     }
 
+    /// Makes the memory this tensor's own, by copying it if it is shared or lent.
     pub fn make_mut(&mut self) -> &mut [Line] {
-        &mut Arc::make_mut(&mut self.lines)[..self.len]
+        if !matches!(Arc::get_mut(&mut self.storage), Some(Storage::Owned(_))) {
+            *self = self.to_vec().into();
+        }
+        match Arc::get_mut(&mut self.storage) {
+            Some(Storage::Owned(lines)) => &mut lines[..self.len],
+            _ => unreachable!("a new tensor owns its memory"),
+        }
+    }
+}
+
+impl Default for Tensor {
+    fn default() -> Self {
+        Vec::new().into()
     }
 }
 
 impl From<Vec<Line>> for Tensor {
     fn from(lines: Vec<Line>) -> Self {
-        Self { len: lines.len(), lines: Arc::new(lines) }
+        Self { len: lines.len(), storage: Arc::new(Storage::Owned(lines)) }
     }
 }
 
@@ -53,7 +72,10 @@ impl Deref for Tensor {
     type Target = [Line];
 
     fn deref(&self) -> &[Line] {
-        &self.lines[..self.len]
+        match &*self.storage {
+            Storage::Owned(lines) => &lines[..self.len],
+            Storage::Lent(lender) => &(**lender).as_ref()[..self.len],
+        }
     }
 }
 

@@ -64,14 +64,13 @@ impl Trainer {
         &self.plan
     }
 
-    /// Takes a shard as [`crate::Job::shard`] made it. Computing on a shard not held is a bug.
-    pub fn hold(&mut self, shard: u32, data: Arc<Dataset>) {
-        assert_eq!(data.len(), self.plan.shard_samples(shard));
-        self.shards.entry(shard).or_insert(Shard { data, epoch: None, order: Vec::new() });
-    }
-
-    pub fn retain(&mut self, keep: impl Fn(u32) -> bool) {
-        self.shards.retain(|&shard, _| keep(shard));
+    /// Takes the whole shards to compute on from now on. Computing on any other is a bug.
+    pub fn hold(&mut self, shards: BTreeMap<u32, Arc<Dataset>>) {
+        self.shards.retain(|number, _| shards.contains_key(number));
+        for (number, data) in shards {
+            assert_eq!(data.len(), self.plan.shard_samples(number));
+            self.shards.entry(number).or_insert(Shard { data, epoch: None, order: Vec::new() });
+        }
     }
 
     /// Writes the gradient of a node's samples in a step, and returns their loss. Both are sums.

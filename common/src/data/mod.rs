@@ -66,11 +66,19 @@ impl Dataset {
         [&self.images[..], bytemuck::cast_slice(&self.labels)].concat()
     }
 
-    pub fn from_bytes(shape: Shape, mut bytes: Vec<u8>) -> Result<Self> {
-        let count = bytes.len() / (shape.pixels() + size_of::<u16>());
-        let labels = bytes.split_off(bytes.len() - count * size_of::<u16>());
-        let labels = labels.as_chunks().0.iter().map(|&pair| u16::from_le_bytes(pair)).collect();
-        Self::new(shape, bytes, labels)
+    pub fn with_capacity(shape: Shape, count: usize) -> Self {
+        let images = Vec::with_capacity(count * shape.pixels());
+        Self { shape, images, labels: Vec::with_capacity(count) }
+    }
+
+    /// Appends samples as [`Dataset::to_bytes`] wrote them.
+    pub fn extend_from_bytes(&mut self, bytes: &[u8]) -> Result<()> {
+        let sample_bytes = self.shape.pixels() + size_of::<u16>();
+        ensure!(bytes.len().is_multiple_of(sample_bytes), "the last sample is cut off");
+        let (images, labels) = bytes.split_at(bytes.len() / sample_bytes * self.shape.pixels());
+        self.images.extend_from_slice(images);
+        self.labels.extend(labels.as_chunks().0.iter().map(|&pair| u16::from_le_bytes(pair)));
+        Ok(())
     }
 
     pub fn shape(&self) -> Shape {
@@ -103,13 +111,12 @@ impl Dataset {
     }
 
     pub fn select(&self, indices: impl ExactSizeIterator<Item = usize>) -> Self {
-        let mut images = Vec::with_capacity(indices.len() * self.shape.pixels());
-        let mut labels = Vec::with_capacity(indices.len());
+        let mut selection = Self::with_capacity(self.shape, indices.len());
         for index in indices {
-            images.extend_from_slice(self.image(index));
-            labels.push(self.labels[index]);
+            selection.images.extend_from_slice(self.image(index));
+            selection.labels.push(self.labels[index]);
         }
-        Self { shape: self.shape, images, labels }
+        selection
     }
 
     /// Writes an image as a network's inputs.

@@ -16,7 +16,7 @@ use crate::network::{Layer, Network};
 use crate::tensor::Line;
 
 /// How many blocks go through a layer together.
-pub(crate) const BLOCKS_TOGETHER: usize = 4;
+pub(crate) const BLOCKS_TOGETHER: usize = 2;
 
 /// Fills every block's activations from its inputs. The last ones are the logits.
 pub(crate) fn forward(

@@ -1,0 +1,87 @@
+//! Results go to stdout; logs and progress go to stderr. Others' text stays text in both.
+
+use std::io::{IsTerminal, Write};
+use std::sync::LazyLock;
+
+use anyhow::Result;
+use comfy_table::{Table, presets};
+use indicatif::ProgressBar;
+use lockstep_coordinator::{Epoch, Scores};
+use tracing_subscriber::EnvFilter;
+
+/// Hidden unless a command gives it a place. All output makes way for it.
+pub static PROGRESS: LazyLock<ProgressBar> = LazyLock::new(ProgressBar::hidden);
+
+/// LOCKSTEP_LOG replaces `default_filter`.
+pub fn start_log(default_filter: &str) {
+    let filter = EnvFilter::try_from_env("LOCKSTEP_LOG").unwrap_or_else(|_| default_filter.into());
+    tracing_subscriber::fmt()
+        .with_env_filter(filter)
+        .with_target(false)
+        .with_ansi(std::io::stderr().is_terminal())
+        .with_writer(|| Stderr)
+        .log_internal_errors(false)
+        .init();
+}
+
+/// Unlike `println!`, it does not panic when the reader has gone.
+pub fn print(text: &str) -> Result<()> {
+    Ok(PROGRESS.suspend(|| writeln!(std::io::stdout(), "{}", harmless(text)))?)
+}
+
+pub fn note(text: &str) {
+    let _ = Stderr.write_all(format!("{}\n", harmless(text)).as_bytes());
+}
+
+/// Aligned columns without borders.
+pub fn table(rows: impl IntoIterator<Item = impl IntoIterator<Item = String>>) -> String {
+    let mut table = Table::new();
+    table.load_preset(presets::NOTHING);
+    table.add_rows(rows.into_iter().map(|row| row.into_iter().map(|cell| one_line(&cell))));
+    table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
+    table.trim_fmt()
+}
+
+pub fn one_line(text: &str) -> String {
+    text.replace(char::is_control, " ")
+}
+
+pub fn percent(share: f64) -> String {
+    format!("{:.2}%", 100.0 * share)
+}
+
+pub fn epoch_line(epoch: &Epoch, epochs: u64) -> String {
+    let Epoch { epoch, loss, scores, train_seconds, .. } = epoch;
+    let width = epochs.to_string().len();
+    format!(
+        "epoch {epoch:width$}/{epochs}  loss {loss:.4}  {}  {train_seconds:.2} s",
+        accuracies(scores)
+    )
+}
+
+pub fn accuracies(scores: &Scores) -> String {
+    let validation =
+        scores.validation_accuracy.map(|share| format!("validation {}, ", percent(share)));
+    format!("{}test accuracy {}", validation.unwrap_or_default(), percent(scores.test_accuracy))
+}
+
+/// Escapes what a terminal would act on, in a way that JSON reads back.
+fn harmless(text: &str) -> String {
+    let escape = |character: char| match character.is_control() && character != '\n' {
+        true => format!("\\u{:04x}", u32::from(character)),
+        false => character.to_string(),
+    };
+    text.replace("\r\n", "\n").chars().map(escape).collect()
+}
+
+struct Stderr;
+
+impl Write for Stderr {
+    fn write(&mut self, bytes: &[u8]) -> std::io::Result<usize> {
+        PROGRESS.suspend(|| std::io::stderr().write(bytes))
+    }
+
+    fn flush(&mut self) -> std::io::Result<()> {
+        Ok(())
+    }
+}

@@ -1,0 +1,29 @@
+//! `lockstep token`
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use clap::Args;
+use lockstep_coordinator::Credentials;
+
+use crate::{flags, terminal};
+
+/// Print the token that a remote worker or client needs
+#[derive(Args)]
+#[command(after_help = "Example, on the other machine:\n  \
+    LOCKSTEP_TOKEN=lockstep1_... lockstep worker --coordinator HOST:7420")]
+pub struct Token {
+    /// The coordinator's state folder
+    #[arg(long, env = "LOCKSTEP_STATE", value_name = "DIR", default_value = flags::STATE_FOLDER)]
+    state: PathBuf,
+
+    /// Revoke the token and print a new one. A running coordinator follows within a second
+    #[arg(long)]
+    rotate: bool,
+}
+
+impl Token {
+    pub fn run(self) -> Result<()> {
+        terminal::print(Credentials::stored_token(&self.state, self.rotate)?.reveal())
+    }
+}

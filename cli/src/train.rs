@@ -1,0 +1,240 @@
+//! `lockstep train`: a coordinator in this process, and workers as its children.
+
+use std::net::{Ipv4Addr, SocketAddr};
+use std::path::{Path, PathBuf};
+use std::process::{ExitCode, ExitStatus, Stdio};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, anyhow};
+use clap::Args;
+use indicatif::{ProgressDrawTarget, ProgressStyle};
+use lockstep_common::limits;
+use lockstep_coordinator::{
+    Credentials, Epoch, Handle, JobFolder, Listeners, Notice, Options, Scores, Settings,
+};
+use lockstep_proto::Token;
+use serde_json::json;
+use tokio::process::{ChildStdin, Command};
+use tokio::sync::mpsc::Receiver;
+use tokio::task::JoinSet;
+
+use crate::flags::{self, Engine};
+use crate::job::JobFlags;
+use crate::signals::StopSignals;
+use crate::terminal::{self, PROGRESS};
+
+const PROGRESS_INTERVAL: Duration = Duration::from_millis(100);
+
+/// Train on this machine, with a coordinator and local workers
+#[derive(Args)]
+#[command(after_help = "RECIPE defaults to `quick`. Ctrl-C saves a checkpoint, and the same \
+    command resumes.\n\nExamples:\n  lockstep train\n  lockstep train accurate --workers 4\n  \
+    lockstep train mine.toml --data ./fashion --set seed=1 --out runs/mine")]
+pub struct Train {
+    #[command(flatten)]
+    job: JobFlags,
+
+    /// [default: 2, or 1 where a step is too small to gain from splitting]
+    #[arg(long, value_name = "N", value_parser = flags::count(limits::WORKERS))]
+    workers: Option<usize>,
+
+    /// For each worker [default: the workers share the cores]
+    #[arg(long, value_name = "T", value_parser = flags::count(limits::THREADS))]
+    threads: Option<usize>,
+
+    /// The folder for the model and the checkpoints [default: runs/RECIPE-JOB_ID]
+    #[arg(long, value_name = "DIR")]
+    out: Option<PathBuf>,
+
+    /// Print a line of JSON for each epoch, and one at the end
+    #[arg(long)]
+    json: bool,
+
+    #[command(flatten)]
+    engine: Engine,
+}
+
+/// The worker processes. Each ends when its pipe closes.
+#[derive(Default)]
+struct Children {
+    pipes: Vec<ChildStdin>,
+    exits: JoinSet<std::io::Result<ExitStatus>>,
+}
+
+struct Run {
+    handle: Handle,
+    notices: Receiver<Notice>,
+    children: Children,
+    signals: StopSignals,
+    began: Instant,
+    epochs: u64,
+    model: PathBuf,
+    json: bool,
+}
+
+impl Train {
+    pub async fn run(self) -> Result<ExitCode> {
+        let began = Instant::now();
+        let (name, job) = self.job.source.load("quick")?;
+        let signals = StopSignals::catch()?;
+        let out = self
+            .out
+            .clone()
+            .unwrap_or_else(|| Path::new("runs").join(format!("{name}-{}", job.id)));
+        let folder = JobFolder::open(&out, &job, self.job.fresh)?;
+        let cores = flags::cores();
+        let workers =
+            self.workers.unwrap_or(if job.plan.is_worth_splitting() { cores.min(2) } else { 1 });
+        let threads = self.threads.unwrap_or((cores / workers).max(1));
+        let (plan, model) = (job.plan.clone(), folder.model());
+        let widths: Vec<_> = plan.network.widths().iter().map(usize::to_string).collect();
+        terminal::note(&format!(
+            "training {name} (job {}): {} on {} images, with {workers} worker(s) of {threads} thread(s)",
+            job.id,
+            widths.join("-"),
+            plan.samples
+        ));
+
+        let listeners = Listeners::bind((Ipv4Addr::LOCALHOST, 0).into(), None).await?;
+        let (address, credentials) = (listeners.grpc_address()?, Credentials::generate()?);
+        let token = credentials.token().clone();
+        let (spread, kernels) = (self.job.spread(), self.engine.kernels());
+        let settings = Settings { name, spread, min_workers: workers, kernels };
+        let shared_memory = self.engine.shared_memory();
+        let options =
+            Options { settings, listeners, open_status: false, credentials, shared_memory };
+        let (handle, notices) = lockstep_coordinator::start(job, folder, options).await?;
+        let mut children = Children::default();
+        for number in 1..=workers {
+            children.spawn(self.worker_command(number, threads, address, &token)?)?;
+        }
+
+        PROGRESS.set_style(ProgressStyle::with_template("{wide_bar} {percent:>3}%  {msg:40}")?);
+        PROGRESS.set_length(plan.steps());
+        PROGRESS.set_draw_target(ProgressDrawTarget::stderr());
+        let epochs = plan.epochs_in(plan.steps());
+        let mut run =
+            Run { handle, notices, children, signals, began, epochs, model, json: self.json };
+        let result = run.follow().await;
+        PROGRESS.finish_and_clear();
+        run.children.pipes.clear();
+        run.children.exits.join_all().await;
+        result
+    }
+
+    fn worker_command(
+        &self,
+        number: usize,
+        threads: usize,
+        address: SocketAddr,
+        token: &Token,
+    ) -> Result<Command> {
+        let mut command = Command::new(std::env::current_exe()?);
+        command
+            .args(["worker", "--exit-with-stdin", "--coordinator", &address.to_string()])
+            .args(["--name", &format!("local-{number}"), "--threads", &threads.to_string()])
+            .env(flags::TOKEN_VARIABLE, token.reveal())
+            .env("LOCKSTEP_LOG", "error")
+            // Out of reach of Ctrl-C, so that they can still hand back a lease.
+            .process_group(0);
+        self.engine.pass_to(&mut command);
+        Ok(command)
+    }
+}
+
+impl Children {
+    fn spawn(&mut self, mut command: Command) -> Result<()> {
+        let child = command.stdin(Stdio::piped()).stdout(Stdio::null()).kill_on_drop(true).spawn();
+        let mut child = child.context("cannot start a worker process")?;
+        self.pipes.extend(child.stdin.take());
+        self.exits.spawn(async move { child.wait().await });
+        Ok(())
+    }
+}
+
+impl Run {
+    /// Reports until the job ends or is interrupted, and then stops the coordinator.
+    async fn follow(&mut self) -> Result<ExitCode> {
+        let mut ending = None;
+        let mut ticks = tokio::time::interval(PROGRESS_INTERVAL);
+        let mut is_resumable = true;
+        loop {
+            let reason_to_stop = tokio::select! {
+                notice = self.notices.recv() => match notice.context("the coordinator has ended")? {
+                    Notice::Stopped { saved_steps } => {
+                        if is_resumable {
+                            let resumes = format!("the same command resumes after step {saved_steps}");
+                            terminal::note(&format!("stopped; {resumes}"));
+                        }
+                        return ending.context("the coordinator has stopped by itself")?;
+                    }
+                    Notice::Epoch(epoch) => self.print_epoch(&epoch).err().map(Err),
+                    Notice::Done { scores, fingerprint } => {
+                        is_resumable = false;
+                        Some(self.print_result(&scores, &fingerprint).map(|()| ExitCode::SUCCESS))
+                    }
+                    Notice::Failed(reason) => {
+                        is_resumable = false;
+                        Some(Err(anyhow!(reason)))
+                    }
+                },
+                code = self.signals.next() => Some(Ok(ExitCode::from(code))),
+                Some(exit) = self.children.exits.join_next() => {
+                    self.check_workers(exit??).await.err().map(Err)
+                }
+                _ = ticks.tick(), if !PROGRESS.is_hidden() => {
+                    self.show_progress().await;
+                    None
+                }
+            };
+            if reason_to_stop.is_some() {
+                ending = ending.or(reason_to_stop);
+                self.handle.stop().await;
+            }
+        }
+    }
+
+    fn print_epoch(&self, epoch: &Epoch) -> Result<()> {
+        let mut fields = json!(epoch);
+        fields["event"] = "epoch".into();
+        let line = terminal::epoch_line(epoch, self.epochs);
+        terminal::print(&if self.json { fields.to_string() } else { line })
+    }
+
+    fn print_result(&self, scores: &Scores, fingerprint: &str) -> Result<()> {
+        let (model, seconds) = (self.model.display(), self.began.elapsed().as_secs_f64());
+        let mut fields = json!(scores);
+        fields["event"] = "done".into();
+        fields["fingerprint"] = fingerprint.into();
+        fields["model"] = model.to_string().into();
+        fields["seconds"] = seconds.into();
+        let accuracies = terminal::accuracies(scores);
+        let lines = format!(
+            "done in {seconds:.1} s: {accuracies}, fingerprint {fingerprint}\nmodel: {model}"
+        );
+        terminal::print(&if self.json { fields.to_string() } else { lines })
+    }
+
+    /// The job can do without a worker, but not without all, and it would not start without one.
+    async fn check_workers(&self, exit: ExitStatus) -> Result<()> {
+        let status = self.handle.status().await.unwrap_or_default();
+        let has_begun = status.jobs.iter().any(|job| job.state != "waiting")
+            || status.workers.iter().any(|worker| worker.samples > 0);
+        if status.jobs.iter().all(|job| job.step == job.steps) {
+            Ok(())
+        } else if self.children.exits.is_empty() {
+            Err(anyhow!("the last worker has ended ({exit})"))
+        } else if !has_begun {
+            Err(anyhow!("a worker ended before the job began ({exit})"))
+        } else {
+            Ok(())
+        }
+    }
+
+    async fn show_progress(&self) {
+        if let Some(job) = self.handle.status().await.and_then(|mut status| status.jobs.pop()) {
+            PROGRESS.set_position(job.step);
+            PROGRESS.set_message(crate::status::pace(&job).unwrap_or(job.reason));
+        }
+    }
+}

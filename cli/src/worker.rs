@@ -1,0 +1,66 @@
+//! `lockstep worker`
+
+use std::time::Duration;
+
+use anyhow::Result;
+use clap::Args;
+use lockstep_common::limits;
+use lockstep_worker::Options;
+
+use crate::flags::{self, Dial, Engine};
+use crate::signals::StopSignals;
+
+/// Join a coordinator and compute for it
+#[derive(Args)]
+pub struct Worker {
+    #[command(flatten)]
+    dial: Dial,
+
+    /// What the status calls it [default: the host's name and the process id]
+    #[arg(long, env = "LOCKSTEP_NAME")]
+    name: Option<String>,
+
+    /// [default: one per core]
+    #[arg(long, env = "LOCKSTEP_THREADS", value_name = "T", value_parser = flags::count(limits::THREADS))]
+    threads: Option<usize>,
+
+    /// How much data to keep, if its own shards are less than that
+    #[arg(long, env = "LOCKSTEP_CACHE_MIB", value_name = "MIB", default_value_t = 1024)]
+    cache_mib: u32,
+
+    /// How long to try for the first connection. A lost one is tried for ever
+    #[arg(long, env = "LOCKSTEP_JOIN_TIMEOUT", value_name = "SECONDS", default_value_t = 60)]
+    join_timeout: u32,
+
+    #[command(flatten)]
+    engine: Engine,
+
+    /// How the workers of `train` end with it, even if it is killed
+    #[arg(long, hide = true)]
+    exit_with_stdin: bool,
+}
+
+impl Worker {
+    pub async fn run(self) -> Result<()> {
+        let mut signals = StopSignals::catch()?;
+        if self.exit_with_stdin {
+            std::thread::spawn(|| {
+                let _ = std::io::copy(&mut std::io::stdin(), &mut std::io::sink());
+                std::process::exit(0);
+            });
+        }
+        let options = Options {
+            token: self.dial.token()?,
+            coordinator: self.dial.coordinator,
+            name: self.name.unwrap_or_else(|| {
+                format!("{}-{}", gethostname::gethostname().display(), std::process::id())
+            }),
+            threads: self.threads.unwrap_or_else(flags::cores),
+            kernels: self.engine.kernels(),
+            cache_bytes: u64::from(self.cache_mib) << 20,
+            shared_memory: self.engine.shared_memory(),
+            join_timeout: Duration::from_secs(self.join_timeout.into()),
+        };
+        lockstep_worker::run(options, async move { _ = signals.next().await }).await
+    }
+}

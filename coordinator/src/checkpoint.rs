@@ -1,0 +1,78 @@
+//! A checkpoint's bytes: a line with the format's version, a line of JSON, the parameters and each
+//! moment as little-endian float32 in the model file's order, and the SHA-256 of all that.
+//!
+//! The kernels' layout is left out of it, so that tuning them needs no migration.
+
+use std::collections::VecDeque;
+
+use lockstep_common::{ARITHMETIC_VERSION, Job, State};
+use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
+
+use crate::machine::{Checkpoint, Epoch};
+
+const FIRST_LINE: &str = "lockstep checkpoint 1";
+
+#[derive(Serialize, Deserialize)]
+struct Header {
+    job: String,
+    arithmetic: u32,
+    step: u64,
+    epoch_loss: f64,
+    epoch_samples: u64,
+    history: VecDeque<Epoch>,
+}
+
+pub(crate) enum Unusable {
+    /// An earlier checkpoint may stand in for it.
+    Damaged,
+    /// It is whole, so it must be neither skipped nor replaced.
+    Foreign(String),
+}
+
+pub(crate) fn encode(job: &Job, Checkpoint { state, history }: &Checkpoint) -> Vec<u8> {
+    let header = serde_json::json!(Header {
+        job: job.id.clone(),
+        arithmetic: ARITHMETIC_VERSION,
+        step: state.step,
+        epoch_loss: state.epoch_loss,
+        epoch_samples: state.epoch_samples,
+        history: history.clone(),
+    });
+    let mut bytes = format!("{FIRST_LINE}\n{header}\n").into_bytes();
+    bytes.reserve(size_of_val(&state.values[..]) + Sha256::output_size());
+    for packed in state.values.chunks(job.plan.network.lines()) {
+        bytes.extend_from_slice(bytemuck::cast_slice(&job.plan.network.unpack(packed)));
+    }
+    bytes.extend(Sha256::digest(&bytes));
+    bytes
+}
+
+pub(crate) fn decode(job: &Job, bytes: &[u8]) -> Result<Checkpoint, Unusable> {
+    let (content, hash) = bytes.split_last_chunk::<32>().ok_or(Unusable::Damaged)?;
+    if Sha256::digest(content)[..] != hash[..] {
+        return Err(Unusable::Damaged);
+    }
+    let foreign = |reason: &str| Unusable::Foreign(reason.to_owned());
+    let mut parts = content.splitn(3, |&byte| byte == b'\n');
+    let [first_line, header, floats] = [(); 3].map(|()| parts.next().unwrap_or_default());
+    if first_line != FIRST_LINE.as_bytes() {
+        return Err(foreign("it has the format of a later release"));
+    }
+    let Header { job: id, arithmetic, step, epoch_loss, epoch_samples, history } =
+        serde_json::from_slice(header).map_err(|_| Unusable::Damaged)?;
+    if id != job.id {
+        return Err(foreign("it belongs to another job"));
+    }
+    if arithmetic != ARITHMETIC_VERSION {
+        return Err(foreign("it was trained by a release that computes other bits"));
+    }
+
+    let network = &job.plan.network;
+    let buffers = floats.chunks_exact(network.parameters() * size_of::<f32>());
+    let values = buffers.flat_map(|bytes| network.pack(&bytemuck::pod_collect_to_vec(bytes)));
+    let state =
+        State { step, epoch_loss, epoch_samples, values: values.collect::<Vec<_>>().into() };
+    state.check(&job.plan).map_err(|_| Unusable::Damaged)?;
+    Ok(Checkpoint { state, history })
+}

@@ -1,0 +1,126 @@
+//! The coordinator's key and token: made at the first start, and closed to other users.
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use lockstep_common::files::{self, Access};
+use lockstep_proto::{SERVER_NAME, Token};
+use rcgen::{CertificateParams, DistinguishedName, KeyPair, date_time_ymd};
+use tokio::sync::watch;
+use tonic::transport::Identity;
+use tracing::{info, warn};
+
+const FOLDER: &str = "credentials";
+const KEY_FILE: &str = "key.pem";
+/// Written last, so that its presence says that both are whole.
+const TOKEN_FILE: &str = "token";
+
+/// How soon a running coordinator notices that its token was rotated.
+const ROTATION_CHECK: Duration = Duration::from_millis(500);
+
+pub struct Credentials {
+    key_pem: String,
+    token: Token,
+    /// Where the token is stored, if anywhere.
+    token_file: Option<PathBuf>,
+    /// Where it is copied for the workers and clients on this machine.
+    published_file: Option<PathBuf>,
+}
+
+impl Credentials {
+    /// New ones, which last as long as the process.
+    pub fn generate() -> Result<Self> {
+        let key = KeyPair::generate()?;
+        let mut parameters = CertificateParams::new([SERVER_NAME.to_owned()])?;
+        parameters.distinguished_name = DistinguishedName::new();
+        parameters.distinguished_name.push(rcgen::DnType::CommonName, SERVER_NAME);
+        // An unattended cluster must not stop because a date has passed or a clock is wrong.
+        (parameters.not_before, parameters.not_after) =
+            (date_time_ymd(1970, 1, 1), date_time_ymd(9999, 12, 31));
+        let token = with_new_secret(parameters.self_signed(&key)?.der())?;
+        Ok(Self { key_pem: key.serialize_pem(), token, token_file: None, published_file: None })
+    }
+
+    /// Those of a state folder, which are made if it has none.
+    pub(crate) fn open(state: &Path) -> Result<Self> {
+        let folder = state.join(FOLDER);
+        let (key_file, token_file) = (folder.join(KEY_FILE), folder.join(TOKEN_FILE));
+        if !token_file.exists() {
+            let Self { key_pem, token, .. } = Self::generate()?;
+            files::create_folder(&folder, Access::Owner)?;
+            files::write(&key_file, key_pem.as_bytes(), Access::Owner)?;
+            write_token(&token_file, &token)?;
+        }
+        let key_pem = String::from_utf8_lossy(&files::read(&key_file, 16 << 10)?).into_owned();
+        let token = Token::read(&token_file)?;
+        Ok(Self { key_pem, token, token_file: Some(token_file), published_file: None })
+    }
+
+    /// The token in a state folder, whose coordinator may be running. Rotating keeps the
+    /// certificate and replaces the secret.
+    pub fn stored_token(state: &Path, rotate: bool) -> Result<Token> {
+        let file = state.join(FOLDER).join(TOKEN_FILE);
+        ensure!(
+            file.try_exists().with_context(|| format!("cannot read {}", file.display()))?,
+            "{} has no credentials: name a coordinator's folder with --state, once it has started",
+            state.display()
+        );
+        let mut token = Token::read(&file)?;
+        if rotate {
+            token = with_new_secret(token.certificate_der())?;
+            write_token(&file, &token)?;
+        }
+        Ok(token)
+    }
+
+    pub fn token(&self) -> &Token {
+        &self.token
+    }
+
+    /// Copies the token to a file now, and again whenever it is rotated.
+    pub fn publish(&mut self, file: PathBuf) -> Result<()> {
+        file.parent().map_or(Ok(()), |folder| files::create_folder(folder, Access::Owner))?;
+        write_token(&file, &self.token)?;
+        self.published_file = Some(file);
+        Ok(())
+    }
+
+    /// The TLS identity, and the token that is valid at any time.
+    pub(crate) fn into_service(self) -> (Identity, watch::Receiver<Token>) {
+        let identity = Identity::from_pem(self.token.certificate_pem(), self.key_pem);
+        let (current, watched) = watch::channel(self.token);
+        if let Some(file) = self.token_file {
+            tokio::spawn(follow_rotations(file, self.published_file, current));
+        }
+        (identity, watched)
+    }
+}
+
+async fn follow_rotations(
+    file: PathBuf,
+    published: Option<PathBuf>,
+    current: watch::Sender<Token>,
+) {
+    loop {
+        tokio::time::sleep(ROTATION_CHECK).await;
+        if let Some(token) = Token::read(&file).ok().filter(|token| *token != *current.borrow()) {
+            // First, so that the local workers find the new token when they are dropped.
+            if let Some(Err(error)) = published.as_ref().map(|file| write_token(file, &token)) {
+                warn!("{error:#}");
+            }
+            info!("the token has been rotated; the old one is revoked");
+            current.send_replace(token);
+        }
+    }
+}
+
+fn with_new_secret(certificate_der: &[u8]) -> Result<Token> {
+    let mut secret = [0; 32];
+    getrandom::fill(&mut secret)?;
+    Ok(Token::new(secret, certificate_der.to_vec()))
+}
+
+fn write_token(file: &Path, token: &Token) -> Result<()> {
+    files::write(file, format!("{}\n", token.reveal()).as_bytes(), Access::Owner)
+}

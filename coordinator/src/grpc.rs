@@ -1,0 +1,131 @@
+//! The gRPC service, and who may call what.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Result;
+use futures::stream::{self, BoxStream, StreamExt};
+use lockstep_common::Job;
+use lockstep_proto::wire::coordinator_server::{Coordinator, CoordinatorServer};
+use lockstep_proto::{
+    CHUNK_BYTES, FRAME_BYTES, MESSAGE_BYTES, PING_INTERVAL, PING_TIMEOUT, Token, WINDOW_BYTES, wire,
+};
+use tokio::net::TcpListener;
+use tokio::sync::watch;
+use tonic::transport::server::TcpIncoming;
+use tonic::transport::{Identity, Server, ServerTlsConfig};
+use tonic::{Request, Response, Status, Streaming};
+
+use crate::driver::Handle;
+use crate::session::Sessions;
+
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
+const STREAMS_PER_CONNECTION: u32 = 32;
+
+type Replies<T> = BoxStream<'static, Result<T, Status>>;
+
+pub(crate) struct Service {
+    pub job: Arc<Job>,
+    pub handle: Handle,
+    pub sessions: Sessions,
+    pub token: watch::Receiver<Token>,
+    pub is_status_open: bool,
+}
+
+pub(crate) async fn serve(
+    listener: TcpListener,
+    identity: Identity,
+    service: Service,
+) -> Result<()> {
+    let (reporter, health) = tonic_health::server::health_reporter();
+    reporter.set_serving::<CoordinatorServer<Service>>().await;
+    let reflection = || {
+        tonic_reflection::server::Builder::configure()
+            .register_encoded_file_descriptor_set(wire::DESCRIPTORS)
+            .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
+    };
+    let router = Server::builder()
+        .tls_config(ServerTlsConfig::new().identity(identity).timeout(HANDSHAKE_TIMEOUT))?
+        .initial_stream_window_size(WINDOW_BYTES)
+        .initial_connection_window_size(WINDOW_BYTES)
+        .max_frame_size(FRAME_BYTES)
+        .max_concurrent_streams(STREAMS_PER_CONNECTION)
+        .http2_keepalive_interval(Some(PING_INTERVAL))
+        .http2_keepalive_timeout(Some(PING_TIMEOUT))
+        .add_service(CoordinatorServer::new(service).max_decoding_message_size(MESSAGE_BYTES))
+        .add_service(health)
+        .add_service(reflection().build_v1()?)
+        .add_service(reflection().build_v1alpha()?);
+    tokio::spawn(router.serve_with_incoming(TcpIncoming::from(listener).with_nodelay(Some(true))));
+    Ok(())
+}
+
+impl Service {
+    /// Checks the token, and returns a future that completes when it is revoked.
+    fn authorize<T>(
+        &self,
+        request: &Request<T>,
+    ) -> Result<impl Future<Output = ()> + Send + use<T>, Status> {
+        let mut token = self.token.clone();
+        let given = request.metadata().get("authorization").map(|value| value.as_bytes());
+        if !token.borrow_and_update().admits(given) {
+            let problem =
+                if given.is_some() { "the token is wrong or revoked" } else { "a token is needed" };
+            return Err(Status::unauthenticated(format!(
+                "{problem}; set LOCKSTEP_TOKEN to what `lockstep token` prints at the coordinator"
+            )));
+        }
+        Ok(async move {
+            if token.changed().await.is_err() {
+                std::future::pending().await
+            }
+        })
+    }
+}
+
+#[tonic::async_trait]
+impl Coordinator for Service {
+    type WorkStream = Replies<wire::Order>;
+    type FetchShardStream = Replies<wire::Samples>;
+
+    async fn work(
+        &self,
+        request: Request<Streaming<wire::Report>>,
+    ) -> Result<Response<Self::WorkStream>, Status> {
+        let revoked = self.authorize(&request)?;
+        self.sessions.open(request.into_inner(), revoked).await.map(Response::new)
+    }
+
+    async fn fetch_shard(
+        &self,
+        request: Request<wire::ShardRequest>,
+    ) -> Result<Response<Self::FetchShardStream>, Status> {
+        let revoked = self.authorize(&request)?;
+        let (job, wire::ShardRequest { job: id, shard }) = (self.job.clone(), request.into_inner());
+        if id != job.id || shard >= job.plan.shards() {
+            return Err(Status::not_found("there is no such job or shard"));
+        }
+        let (samples, piece) =
+            (job.plan.shard_samples(shard), CHUNK_BYTES / job.plan.shape.pixels() + 1);
+        let pieces = stream::iter((0..samples).step_by(piece)).then(move |first| {
+            let data = job.shard(shard, first..samples.min(first + piece)).to_bytes().into();
+            async move {
+                // The steps' own messages go first.
+                tokio::task::yield_now().await;
+                Ok(wire::Samples { data })
+            }
+        });
+        Ok(Response::new(pieces.take_until(revoked).boxed()))
+    }
+
+    async fn get_status(
+        &self,
+        request: Request<wire::StatusRequest>,
+    ) -> Result<Response<wire::Status>, Status> {
+        if !self.is_status_open {
+            drop(self.authorize(&request)?);
+        }
+        let status = self.handle.status().await;
+        status.map(Response::new).ok_or_else(|| Status::unavailable("the coordinator is stopping"))
+    }
+}

@@ -1,0 +1,266 @@
+//! The job's state and its record: what has been evaluated, what has been saved, how it ended.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use lockstep_common::{Diverged, Kernels, Plan, State, Sum};
+use serde::{Deserialize, Serialize};
+use tracing::{info, warn};
+
+use super::meter::EpochTimes;
+use super::{Action, Time};
+
+/// With the second that a lease may hold back, this bounds the work lost with the coordinator.
+const CHECKPOINT_INTERVAL: Duration = Duration::from_secs(2);
+
+/// How far training may run ahead of evaluation. Each epoch that waits keeps a copy of the model.
+const EPOCHS_AHEAD: u64 = 3;
+
+const EPOCHS_KEPT: usize = 1000;
+
+/// All that a coordinator needs to carry on.
+#[derive(Clone)]
+pub struct Checkpoint {
+    pub state: State,
+    /// The latest of the epochs that have ended by `state`.
+    pub history: VecDeque<Epoch>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Epoch {
+    /// Counted from 1.
+    pub epoch: u64,
+    /// The steps done since the job began.
+    pub step: u64,
+    pub samples: u64,
+    pub loss: f64,
+    #[serde(flatten)]
+    pub scores: Scores,
+    pub train_seconds: f64,
+    /// The longest time in which the job did not move on.
+    pub longest_stall_seconds: f64,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Scores {
+    pub test_accuracy: f64,
+    pub validation_accuracy: Option<f64>,
+}
+
+#[derive(Clone, Debug)]
+pub enum Notice {
+    Epoch(Epoch),
+    Done {
+        scores: Scores,
+        fingerprint: String,
+    },
+    Failed(String),
+    /// The answer to a stop, and the last notice: the steps that a restart will not redo.
+    Stopped {
+        saved_steps: u64,
+    },
+}
+
+pub(super) struct Ledger {
+    plan: Plan,
+    state: State,
+    history: VecDeque<Epoch>,
+    /// Epochs whose scores are awaited, the oldest first.
+    unscored: VecDeque<Epoch>,
+    diverged: Option<Diverged>,
+    fingerprint: Option<String>,
+    saving: Saving,
+    saved_step: u64,
+    save_at: Time,
+    save_error: Option<String>,
+    /// The save that a stop asks for is tried only once.
+    has_tried_last_save: bool,
+    notices: Vec<Notice>,
+    has_announced_failure: bool,
+    has_stopped: bool,
+}
+
+enum Saving {
+    Nothing,
+    /// Waits for the scores of its epochs, so that no epoch is ever left out of the history.
+    Waiting(State),
+    Writing {
+        step: u64,
+    },
+}
+
+impl Ledger {
+    pub fn new(plan: Plan, Checkpoint { state, history }: Checkpoint) -> Self {
+        Self {
+            plan,
+            saved_step: state.step,
+            state,
+            history,
+            unscored: VecDeque::new(),
+            diverged: None,
+            fingerprint: None,
+            saving: Saving::Nothing,
+            save_at: CHECKPOINT_INTERVAL,
+            save_error: None,
+            has_tried_last_save: false,
+            notices: Vec::new(),
+            has_announced_failure: false,
+            has_stopped: false,
+        }
+    }
+
+    pub fn state(&self) -> &State {
+        &self.state
+    }
+
+    pub fn last_epoch(&self) -> Option<&Epoch> {
+        self.history.back()
+    }
+
+    pub fn diverged(&self) -> Option<Diverged> {
+        self.diverged
+    }
+
+    pub fn fingerprint(&self) -> Option<&str> {
+        self.fingerprint.as_deref()
+    }
+
+    pub fn save_error(&self) -> Option<&str> {
+        self.save_error.as_deref()
+    }
+
+    pub fn has_steps_left(&self) -> bool {
+        self.diverged.is_none() && self.state.step < self.plan.steps()
+    }
+
+    /// The step up to which training may go for now.
+    pub fn horizon(&self) -> u64 {
+        let scored = self.last_epoch().map_or(0, |last| last.epoch);
+        self.plan.steps().min((scored + EPOCHS_AHEAD) * self.plan.steps_per_epoch())
+    }
+
+    pub fn apply(&mut self, kernels: Kernels, sums: &[Sum]) {
+        self.diverged = self.state.apply(&self.plan, kernels, sums).err();
+    }
+
+    /// Takes a later state from a lease.
+    pub fn adopt(&mut self, mut state: State) -> Result<()> {
+        let (from, to) = (self.state.step, state.step);
+        let is_in_order = from < to && to <= self.plan.next_epoch_end(from).min(self.horizon());
+        ensure!(is_in_order, "a lease went from step {from} to step {to} without a snapshot");
+        // Frees the worker's shared memory for its next snapshot.
+        state.values.make_mut();
+        self.state = state;
+        Ok(())
+    }
+
+    pub fn fail(&mut self, diverged: Diverged) {
+        self.diverged = Some(diverged);
+    }
+
+    /// To be called whenever the state has moved on. Does nothing inside an epoch.
+    pub fn end_epoch(&mut self, times: impl FnOnce() -> EpochTimes) -> Option<Action> {
+        let State { step, epoch_loss, epoch_samples, .. } = self.state;
+        (self.diverged.is_none() && self.plan.is_epoch_end(step)).then(|| {
+            let times = times();
+            self.unscored.push_back(Epoch {
+                epoch: self.plan.epochs_in(step),
+                step,
+                samples: epoch_samples,
+                loss: epoch_loss / epoch_samples as f64,
+                scores: Scores::default(),
+                train_seconds: times.total.as_secs_f64(),
+                longest_stall_seconds: times.longest_stall.as_secs_f64(),
+            });
+            Action::Evaluate(self.state.parameters(&self.plan))
+        })
+    }
+
+    pub fn evaluated(&mut self, scores: Scores) -> Action {
+        let epoch = self.unscored.pop_front().expect("each answer has its question");
+        let epoch = Epoch { scores, ..epoch };
+        if self.history.len() == EPOCHS_KEPT {
+            self.history.pop_front();
+        }
+        self.history.push_back(epoch.clone());
+        Action::Announce(Notice::Epoch(epoch))
+    }
+
+    pub fn saved(&mut self, now: Time, result: Result<Option<String>, String>) {
+        let Saving::Writing { step } = std::mem::replace(&mut self.saving, Saving::Nothing) else {
+            unreachable!("each answer has its question")
+        };
+        self.save_at = now + CHECKPOINT_INTERVAL;
+        match result {
+            Ok(fingerprint) => {
+                if self.save_error.take().is_some() {
+                    info!("checkpoints can be written again");
+                }
+                (self.saved_step, self.fingerprint) = (step, fingerprint.clone());
+                let scores = self.last_epoch().map(|last| last.scores).unwrap_or_default();
+                self.notices
+                    .extend(fingerprint.map(|fingerprint| Notice::Done { scores, fingerprint }));
+            }
+            Err(error) => {
+                let kept = match self.saved_step {
+                    0 => "there is no checkpoint yet".to_owned(),
+                    step => format!("the checkpoint of step {step} is kept"),
+                };
+                let reason = format!("{error}; {kept}, and saving will be tried again");
+                if self.save_error.replace(reason.clone()).is_none() {
+                    warn!("{reason}");
+                }
+            }
+        }
+    }
+
+    /// `is_closing` says that the coordinator is stopping and expects no later state.
+    pub fn act(&mut self, now: Time, is_closing: bool) -> Vec<Action> {
+        let is_last_save = is_closing && !self.has_tried_last_save;
+        let is_first_try_at_model = !self.has_steps_left() && self.save_error.is_none();
+        let is_due =
+            is_last_save || (!is_closing && (now >= self.save_at || is_first_try_at_model));
+        if matches!(self.saving, Saving::Nothing) && is_due {
+            self.has_tried_last_save = is_closing;
+            if self.is_unsaved() {
+                self.saving = Saving::Waiting(self.state.clone());
+            }
+        }
+        let save = self.begin_save();
+
+        if let Some(diverged) = self.diverged.filter(|_| self.unscored.is_empty())
+            && !std::mem::replace(&mut self.has_announced_failure, true)
+        {
+            self.notices.push(Notice::Failed(diverged.to_string()));
+        }
+        if self.has_tried_last_save
+            && matches!(self.saving, Saving::Nothing)
+            && !std::mem::replace(&mut self.has_stopped, true)
+        {
+            self.notices.push(Notice::Stopped { saved_steps: self.saved_step });
+        }
+        self.notices.drain(..).map(Action::Announce).chain(save).collect()
+    }
+
+    pub fn next_deadline(&self) -> Option<Time> {
+        self.is_unsaved().then_some(self.save_at)
+    }
+
+    /// A finished job is saved even if its checkpoint is there, to make sure of the model's file.
+    fn is_unsaved(&self) -> bool {
+        let is_new = self.state.step > self.saved_step || self.state.step == self.plan.steps();
+        is_new && self.diverged.is_none() && self.fingerprint.is_none()
+    }
+
+    fn begin_save(&mut self) -> Option<Action> {
+        let Saving::Waiting(state) = &self.saving else { return None };
+        let (state, step) = (state.clone(), state.step);
+        if self.unscored.front().is_some_and(|epoch| epoch.step <= step) {
+            return None;
+        }
+        self.saving = Saving::Writing { step };
+        let history = self.history.iter().filter(|epoch| epoch.step <= step).cloned().collect();
+        Some(Action::Save(Checkpoint { state, history }))
+    }
+}

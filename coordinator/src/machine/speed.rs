@@ -1,0 +1,80 @@
+//! How long a worker takes, from its recent answers.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use lockstep_common::{Line, Plan};
+
+/// Enough that a few hiccups do not move the median.
+const KEPT: usize = 9;
+
+#[derive(Clone)]
+pub(super) struct Speed {
+    pub seconds_per_sample: Recent,
+    /// To move one tensor of the model's size, waiting included.
+    pub seconds_per_tensor: Recent,
+}
+
+/// The median of the last few measurements, or a guess while there are none.
+#[derive(Clone)]
+pub(super) struct Recent {
+    values: VecDeque<f64>,
+    median: f64,
+}
+
+impl Speed {
+    /// A slow core on a slow link. Guessing wrong costs only some work done twice.
+    pub fn guess(plan: &Plan) -> Self {
+        Self {
+            seconds_per_sample: Recent::guess(plan.network.parameters() as f64 / 2e9),
+            seconds_per_tensor: Recent::guess((plan.network.lines() * Line::BYTES) as f64 / 1e8),
+        }
+    }
+
+    /// The same figures, which the first measurement will replace.
+    pub fn as_guess(&self) -> Self {
+        Self {
+            seconds_per_sample: Recent::guess(self.seconds_per_sample.median),
+            seconds_per_tensor: Recent::guess(self.seconds_per_tensor.median),
+        }
+    }
+
+    pub fn seconds(&self, samples: f64, tensors: usize) -> f64 {
+        samples * self.seconds_per_sample.median + tensors as f64 * self.seconds_per_tensor.median
+    }
+
+    /// How long to wait for such work before giving it to another. `least` covers the hiccups of
+    /// a busy machine.
+    pub fn patience(&self, samples: usize, tensors: usize, least: Duration) -> Duration {
+        let seconds = 4.0 * self.seconds(samples as f64, tensors);
+        least.max(Duration::from_secs_f64(seconds.min(86_400.0)))
+    }
+}
+
+impl Recent {
+    fn guess(median: f64) -> Self {
+        Self { values: VecDeque::new(), median }
+    }
+
+    /// Notes that `count` items took `time`.
+    pub fn record(&mut self, time: Duration, count: u64) {
+        if count > 0 {
+            if self.values.len() == KEPT {
+                self.values.pop_front();
+            }
+            self.values.push_back(time.as_secs_f64() / count as f64);
+            self.median = median(self.values.iter().copied());
+        }
+    }
+
+    pub fn measured(&self) -> Option<f64> {
+        (!self.values.is_empty()).then_some(self.median)
+    }
+}
+
+/// Of an even number, the lower of the middle two. There must be at least one.
+pub(super) fn median(values: impl Iterator<Item = f64>) -> f64 {
+    let mut values: Vec<f64> = values.collect();
+    let middle = (values.len() - 1) / 2;
+    *values.select_nth_unstable_by(middle, f64::total_cmp).1
+}

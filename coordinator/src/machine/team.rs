@@ -1,0 +1,184 @@
+//! Which workers take part in a step.
+//!
+//! Under `auto` no model of the cluster could foresee shared cores, slow links and caches. So now
+//! and then a slightly different team is tried for a few steps, and kept if it is faster.
+
+use std::time::Duration;
+
+use lockstep_common::Plan;
+use tracing::info;
+
+use super::speed::median;
+use super::{Time, WorkerId, Workers};
+
+/// A team is judged on at least this much time and this many measurements.
+const WINDOW: Duration = Duration::from_millis(200);
+const FEWEST_MEASUREMENTS: usize = 4;
+/// A challenger wins below the first share of the team's time, and is stopped early past the second.
+const WIN: f64 = 0.95;
+const HOPELESS: f64 = 1.5;
+/// Trials rest this many times as long as they have cost, so they take 2% of the time at most.
+const REST_PER_LOSS: f64 = 50.0;
+const SHORTEST_REST: Duration = Duration::from_secs(1);
+/// Once every challenger has lost.
+const LONG_REST: Duration = Duration::from_secs(30);
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Spread {
+    /// As many workers as make a step fastest.
+    Auto,
+    /// Every worker, up to the number of shards.
+    All,
+}
+
+pub(super) struct Team {
+    spread: Spread,
+    shards: usize,
+    /// The team is the first `size` of these that are not lost.
+    ranking: Vec<WorkerId>,
+    size: usize,
+    trial: Option<Trial>,
+    /// The challengers that have lost to this team.
+    beaten: Vec<Vec<WorkerId>>,
+    rest_until: Time,
+    /// When each measurement of the present members came, and its seconds per sample.
+    paces: Vec<(Time, f64)>,
+}
+
+struct Trial {
+    members: Vec<WorkerId>,
+    pace_to_beat: f64,
+}
+
+impl Team {
+    pub fn new(spread: Spread, plan: &Plan) -> Self {
+        let shards = plan.shards() as usize;
+        Self {
+            spread,
+            shards,
+            ranking: Vec::new(),
+            size: match spread {
+                Spread::Auto => 1 + usize::from(plan.is_worth_splitting()),
+                Spread::All => shards,
+            },
+            trial: None,
+            beaten: Vec::new(),
+            rest_until: Time::ZERO,
+            paces: Vec::new(),
+        }
+    }
+
+    pub fn admit(&mut self, now: Time, id: WorkerId) {
+        self.ranking.push(id);
+        self.beaten.clear();
+        self.rest_until = now + SHORTEST_REST;
+    }
+
+    pub fn remove(&mut self, id: WorkerId) {
+        self.ranking.retain(|&other| other != id);
+        self.trial = None;
+        self.paces.clear();
+    }
+
+    /// Lets a worker that was late be the last to be chosen.
+    pub fn demote(&mut self, id: WorkerId) {
+        self.remove(id);
+        self.ranking.push(id);
+    }
+
+    /// The members in ascending order, and the worker that is next in line.
+    pub fn choose(&self, workers: &Workers) -> (Vec<WorkerId>, Option<WorkerId>) {
+        let mut members = match &self.trial {
+            Some(trial) => trial.members.clone(),
+            None => self.usable(workers).take(self.size).collect(),
+        };
+        members.sort();
+        let standby = self.usable(workers).find(|id| members.binary_search(id).is_err());
+        (members, standby)
+    }
+
+    /// Why a worker is left out.
+    pub fn reason(&self) -> String {
+        match self.size == self.shards {
+            true => format!("the job has only {} shard(s)", self.shards),
+            false => format!("no more than {} worker(s) have made a step faster", self.size),
+        }
+    }
+
+    /// Takes a measurement of the chosen members, in seconds per sample.
+    pub fn observe(&mut self, now: Time, pace: f64, workers: &Workers) {
+        if self.spread == Spread::All || now + WINDOW < self.rest_until {
+            return;
+        }
+        self.paces.push((now, pace));
+        let (count, elapsed) = (self.paces.len(), now - self.paces[0].0);
+        // Looking only now and then keeps the medians cheap.
+        if count < FEWEST_MEASUREMENTS || (elapsed < WINDOW && !count.is_power_of_two()) {
+            return;
+        }
+        let pace = median(self.paces.iter().map(|&(_, pace)| pace));
+        let is_hopeless = |trial: &Trial| pace > HOPELESS * trial.pace_to_beat;
+        if elapsed >= WINDOW || self.trial.as_ref().is_some_and(is_hopeless) {
+            self.paces.clear();
+            match self.trial.take() {
+                None => self.begin_trial(now, pace, workers),
+                Some(trial) => self.judge(now, trial, pace, elapsed),
+            }
+        }
+    }
+
+    fn begin_trial(&mut self, now: Time, pace_to_beat: f64, workers: &Workers) {
+        let mut members: Vec<_> = self.usable(workers).collect();
+        let others = members.split_off(self.size.min(members.len()));
+        let seconds = |id: &WorkerId| workers[id].speed.seconds(1.0, 0);
+        members.sort_by(|a, b| seconds(a).total_cmp(&seconds(b)));
+        let size = members.len();
+        let room = others.len().min(self.shards - size);
+        // Each keeps so many of the fastest members, and takes in so many of the others.
+        let changes = [
+            (size, size.min(room)),
+            (size, room.min(1)),
+            (size.saturating_sub(1), 0),
+            (size / 2, 0),
+            (size.saturating_sub(1), others.len().min(1)),
+        ];
+        let changes = changes.into_iter().filter(|&change| change != (size, 0) && change != (0, 0));
+        let mut challengers = changes.map(|(kept, new)| {
+            let mut challenger = [&members[..kept], &others[..new]].concat();
+            challenger.sort();
+            challenger
+        });
+        match challengers.find(|challenger| !self.beaten.contains(challenger)) {
+            Some(members) => self.trial = Some(Trial { members, pace_to_beat }),
+            None => {
+                // Another outsider gets its chance in the next round.
+                others.first().into_iter().for_each(|&id| self.demote(id));
+                self.beaten.clear();
+                self.rest_until = now + LONG_REST;
+            }
+        }
+    }
+
+    fn judge(&mut self, now: Time, trial: Trial, pace: f64, elapsed: Duration) {
+        let Trial { members, pace_to_beat } = trial;
+        if pace < WIN * pace_to_beat {
+            let gain = 100.0 * (1.0 - pace / pace_to_beat);
+            info!(
+                "a step takes {gain:.0}% less time on {} worker(s), so they go on",
+                members.len()
+            );
+            self.ranking.sort_by_key(|id| !members.contains(id));
+            self.size = members.len();
+            self.beaten.clear();
+            self.rest_until = now + SHORTEST_REST;
+        } else {
+            let loss = elapsed.mul_f64((1.0 - pace_to_beat / pace).max(0.0));
+            self.beaten.push(members);
+            self.rest_until = now + SHORTEST_REST.max(loss.mul_f64(REST_PER_LOSS));
+        }
+    }
+
+    fn usable(&self, workers: &Workers) -> impl Iterator<Item = WorkerId> {
+        self.ranking.iter().copied().filter(|id| !workers[id].is_lost)
+    }
+}

@@ -1,0 +1,122 @@
+//! What the coordinator knows of one connected worker.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use lockstep_common::{Node, Plan};
+use lockstep_proto::wire;
+
+use super::Time;
+use super::speed::Speed;
+
+/// Of a connection. A worker that comes back on another is a new one.
+pub type WorkerId = u64;
+
+/// A worker that loads is late if a shard takes this long, plus its size at the slowest rate.
+const LOADING_PATIENCE: Duration = Duration::from_secs(2);
+const SLOWEST_BYTES_PER_SECOND: f64 = 1e6;
+
+pub struct Profile {
+    /// Safe to print.
+    pub name: String,
+    pub threads: u32,
+    pub cache_bytes: u64,
+    pub transport: &'static str,
+}
+
+pub(super) struct Worker {
+    pub profile: Profile,
+    pub speed: Speed,
+    pub samples: u64,
+    /// It is past its deadline, and gets nothing new until it has answered.
+    pub is_lost: bool,
+    pub assignment: Option<Assignment>,
+    /// The last `Hold` that it was sent.
+    pub hold: wire::Hold,
+    /// Those shards of `hold` that it is known to have.
+    pub held: BTreeSet<u32>,
+    /// When it last got further with loading, or was asked to.
+    pub loaded_at: Time,
+}
+
+pub(super) struct Assignment {
+    pub id: u64,
+    /// The step to compute, or the step that a lease has reached.
+    pub step: u64,
+    /// When it was sent, or when a lease last reported.
+    pub since: Time,
+    pub deadline: Time,
+    /// Its work has gone to another, so its answers are ignored.
+    pub is_void: bool,
+    pub work: Work,
+}
+
+pub(super) enum Work {
+    Sums { unanswered: Vec<Node>, nodes: usize, samples: usize, compute: Duration },
+    Lease { until_step: u64 },
+}
+
+impl Worker {
+    pub fn new(profile: Profile, speed: Speed, now: Time) -> Self {
+        Self {
+            profile,
+            speed,
+            samples: 0,
+            is_lost: false,
+            assignment: None,
+            hold: wire::Hold::default(),
+            held: BTreeSet::new(),
+            loaded_at: now,
+        }
+    }
+
+    pub fn deadline(&self, plan: &Plan) -> Option<Time> {
+        match &self.assignment {
+            Some(assignment) => Some(assignment.deadline),
+            None => (self.held.len() < self.hold.shards.len()).then(|| {
+                let transfer = plan.shard_bytes(0) as f64 / SLOWEST_BYTES_PER_SECOND;
+                self.loaded_at + LOADING_PATIENCE + Duration::from_secs_f64(transfer)
+            }),
+        }
+    }
+
+    pub fn can_compute(&self, shard: u32) -> bool {
+        !self.is_lost && self.held.contains(&shard)
+    }
+
+    /// Its assignment, if the answers still count.
+    pub fn valid(&self) -> Option<&Assignment> {
+        self.assignment.as_ref().filter(|assignment| !assignment.is_void)
+    }
+
+    pub fn lease(&self) -> Option<&Assignment> {
+        self.valid().filter(|assignment| matches!(assignment.work, Work::Lease { .. }))
+    }
+
+    /// Returns the order to send, unless it would change nothing.
+    pub fn hold(&mut self, now: Time, shards: Vec<u32>) -> Option<wire::Hold> {
+        let kept: BTreeSet<u32> = shards.iter().copied().collect();
+        if shards == self.hold.shards || (kept == self.held && kept.len() == self.hold.shards.len())
+        {
+            return None;
+        }
+        self.held.retain(|shard| kept.contains(shard));
+        self.loaded_at = now;
+        self.hold = wire::Hold { plan: None, version: self.hold.version + 1, shards };
+        Some(self.hold.clone())
+    }
+
+    pub fn status(&self, state: &str, reason: String, shards: Vec<u32>) -> wire::WorkerStatus {
+        let pace = self.speed.seconds_per_sample.measured().filter(|&seconds| seconds > 0.0);
+        wire::WorkerStatus {
+            name: self.profile.name.clone(),
+            state: state.to_owned(),
+            reason,
+            samples: self.samples,
+            samples_per_second: pace.filter(|_| !shards.is_empty()).map(f64::recip),
+            shards,
+            threads: self.profile.threads,
+            transport: self.profile.transport.to_owned(),
+        }
+    }
+}

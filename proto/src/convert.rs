@@ -1,0 +1,66 @@
+//! Between the wire's types and the arithmetic's. What comes off the wire is checked here.
+
+use anyhow::Result;
+use lockstep_common::{ARITHMETIC_VERSION, Job, Kernels, Node, Plan, Recipe, Shape, State, Tensor};
+
+use crate::{PROTOCOL_VERSION, wire};
+
+impl wire::Hello {
+    /// The fields by which this process proves that it fits a cluster.
+    pub fn of_this_process(kernels: Kernels) -> Result<Self> {
+        Ok(Self {
+            protocol_version: PROTOCOL_VERSION,
+            arithmetic_version: ARITHMETIC_VERSION,
+            self_check: lockstep_common::self_check(kernels)?,
+            ..Self::default()
+        })
+    }
+}
+
+impl From<&Job> for wire::Plan {
+    fn from(Job { id, plan, .. }: &Job) -> Self {
+        Self {
+            job: id.clone(),
+            recipe: plan.recipe.to_toml(),
+            image_height: plan.shape.height as u32,
+            image_width: plan.shape.width as u32,
+            classes: plan.classes as u32,
+            samples: plan.samples as u64,
+        }
+    }
+}
+
+impl wire::Plan {
+    pub fn check(&self) -> Result<Plan> {
+        let shape = Shape { height: self.image_height as usize, width: self.image_width as usize };
+        let recipe = Recipe::parse(&self.recipe, &[])?;
+        Plan::new(recipe, shape, self.classes as usize, self.samples as usize)
+    }
+}
+
+impl From<Node> for wire::Node {
+    fn from(node: Node) -> Self {
+        Self { first: node.first(), count: node.count() }
+    }
+}
+
+impl wire::Node {
+    pub fn check(self, plan: &Plan) -> Option<Node> {
+        Node::new(self.first, self.count, plan.shards())
+    }
+}
+
+impl From<&State> for wire::Totals {
+    fn from(state: &State) -> Self {
+        Self { step: state.step, epoch_loss: state.epoch_loss, epoch_samples: state.epoch_samples }
+    }
+}
+
+impl wire::Totals {
+    pub fn with_values(self, values: Tensor, plan: &Plan) -> Result<State> {
+        let Self { step, epoch_loss, epoch_samples } = self;
+        let state = State { step, epoch_loss, epoch_samples, values };
+        state.check(plan)?;
+        Ok(state)
+    }
+}

@@ -1,0 +1,189 @@
+//! How a tensor travels with its message: through shared memory if there is room, else in chunks.
+
+use anyhow::{Context, Result, ensure};
+use bytes::Bytes;
+use lockstep_common::{Line, Tensor};
+
+use crate::shared_memory::Slots;
+use crate::wire::{Chunk, Order, Report, order, report};
+
+/// Small enough to stay in the cache while it is copied and encrypted.
+pub const CHUNK_BYTES: usize = 256 << 10;
+
+/// A tensor that is ready to be sent.
+#[derive(Default)]
+pub enum Payload {
+    #[default]
+    None,
+    Inline(Tensor),
+    Shared {
+        slot: u32,
+        lines: usize,
+    },
+}
+
+/// The sending end of a connection.
+#[derive(Clone, Default)]
+pub struct Outbox {
+    pub(crate) slots: Option<Slots>,
+}
+
+/// The receiving end of a connection.
+#[derive(Default)]
+pub struct Inbox {
+    pub(crate) slots: Option<Slots>,
+    partial: Vec<Line>,
+}
+
+impl Outbox {
+    /// Lets `write` fill a tensor in the place from which it is sent.
+    pub fn fill(&self, lines: usize, write: impl FnOnce(&mut [Line])) -> Payload {
+        match self.slots.as_ref().and_then(|slots| slots.claim(lines)) {
+            Some(claim) => Payload::Shared { slot: claim.fill(write), lines },
+            None => {
+                let mut tensor = vec![Line::ZERO; lines];
+                write(&mut tensor);
+                Payload::Inline(tensor.into())
+            }
+        }
+    }
+
+    pub fn copy(&self, tensor: Tensor) -> Payload {
+        let lines = tensor.len();
+        if lines == 0 {
+            return Payload::None;
+        }
+        match self.slots.as_ref().and_then(|slots| slots.claim(lines)) {
+            Some(claim) => {
+                Payload::Shared { slot: claim.fill(|to| to.copy_from_slice(&tensor)), lines }
+            }
+            None => Payload::Inline(tensor),
+        }
+    }
+}
+
+impl Inbox {
+    /// Takes one message's chunk. If the message has a `kind`, returns that with the whole tensor,
+    /// which is empty if none was sent. A tensor of more than `most_lines` is refused.
+    pub fn receive<Kind>(
+        &mut self,
+        kind: Option<Kind>,
+        chunk: Option<Chunk>,
+        most_lines: usize,
+    ) -> Result<Option<(Kind, Tensor)>> {
+        let Chunk { lines, data, slot } = chunk.unwrap_or_default();
+        ensure!(
+            lines <= most_lines as u64,
+            "a tensor of {lines} lines is larger than this job's largest, of {most_lines}"
+        );
+        let lines = lines as usize;
+        if let Some(slot) = slot {
+            let tensor = self.slots.as_ref().and_then(|slots| slots.lend(slot as usize, lines));
+            return Ok(kind.zip(Some(tensor.context("a tensor lies outside the shared memory")?)));
+        }
+
+        let (filled, arrived) = (self.partial.len(), data.len() / Line::BYTES);
+        let fits = data.len().is_multiple_of(Line::BYTES) && filled + arrived <= lines;
+        ensure!(
+            fits && (kind.is_none() || filled + arrived == lines),
+            "a tensor's chunks do not add up to its {lines} lines"
+        );
+        self.partial.reserve_exact(lines - filled);
+        // Received bytes are not aligned, so they cannot be viewed as lines.
+        self.partial
+            .extend(data.chunks_exact(Line::BYTES).map(bytemuck::pod_read_unaligned::<Line>));
+        Ok(kind.map(|kind| (kind, std::mem::take(&mut self.partial).into())))
+    }
+}
+
+impl Payload {
+    pub fn into_orders(self, kind: order::Kind) -> impl Iterator<Item = Order> + Send + use<> {
+        self.frames(kind).map(|(kind, chunk)| Order { kind, chunk })
+    }
+
+    pub fn into_reports(self, kind: report::Kind) -> impl Iterator<Item = Report> + Send + use<> {
+        self.frames(kind).map(|(kind, chunk)| Report { kind, chunk })
+    }
+
+    fn frames<Kind>(self, kind: Kind) -> impl Iterator<Item = (Option<Kind>, Option<Chunk>)> {
+        let (lines, slot, mut rest) = match self {
+            Payload::None => (0, None, Bytes::new()),
+            Payload::Inline(tensor) => (tensor.len() as u64, None, Bytes::from_owner(tensor)),
+            Payload::Shared { slot, lines } => (lines as u64, Some(slot), Bytes::new()),
+        };
+        let mut kind = Some(kind);
+        std::iter::from_fn(move || {
+            kind.as_ref()?;
+            let data = rest.split_to(rest.len().min(CHUNK_BYTES));
+            let chunk = (lines > 0).then_some(Chunk { lines, data, slot });
+            Some((kind.take_if(|_| rest.is_empty()), chunk))
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Offer;
+
+    fn numbered(lines: usize) -> Tensor {
+        (0..lines).map(|line| Line([line as f32; 16])).collect::<Vec<_>>().into()
+    }
+
+    fn deliver(payload: Payload, inbox: &mut Inbox, most_lines: usize) -> Result<Tensor> {
+        let mut received = None;
+        for (kind, chunk) in payload.frames(()) {
+            assert!(received.is_none());
+            received = inbox.receive(kind, chunk, most_lines)?;
+        }
+        Ok(received.unwrap().1)
+    }
+
+    #[test]
+    fn tensors_arrive_whole_in_chunks() {
+        let mut inbox = Inbox::default();
+        for lines in [0, 1, 4096, 4097, 10_000] {
+            let payload = Outbox::default().copy(numbered(lines));
+            assert_eq!(*deliver(payload, &mut inbox, 10_000).unwrap(), *numbered(lines));
+        }
+    }
+
+    #[test]
+    fn a_tensor_of_a_wrong_size_is_refused() {
+        for (lines, bytes, slot, message) in [
+            (u64::MAX, 64, None, "larger than"),
+            (2, 64, None, "do not add up"),
+            (1, 128, None, "do not add up"),
+            (1, 65, None, "do not add up"),
+            (1, 0, Some(0), "outside the shared memory"),
+        ] {
+            let chunk = Chunk { lines, data: vec![0; bytes].into(), slot };
+            let error = Inbox::default().receive(Some(()), Some(chunk), 10).unwrap_err();
+            assert!(error.to_string().contains(message), "{error}");
+        }
+    }
+
+    #[test]
+    fn a_slot_is_not_written_again_until_its_reader_lets_go() {
+        use std::os::unix::fs::PermissionsExt;
+
+        let folder = tempfile::tempdir().unwrap();
+        let offer = Offer::create(folder.path(), 10).unwrap();
+        let file = folder.path().join(offer.message().file_name).metadata().unwrap();
+        assert_eq!(file.permissions().mode() & 0o777, 0o600);
+        let (outbox, _) = Offer::accept(folder.path(), &offer.message()).unwrap();
+        let (_, mut inbox) = offer.into_ends();
+        assert_eq!(folder.path().read_dir().unwrap().count(), 0);
+
+        let mut send = |lines| {
+            let payload = outbox.copy(numbered(lines));
+            let shared = matches!(payload, Payload::Shared { .. });
+            (shared, deliver(payload, &mut inbox, 100).unwrap())
+        };
+        let (first, second, third) = (send(20), send(10), send(10));
+        assert_eq!((first.0, second.0, third.0), (true, true, false));
+        assert_eq!((&*first.1, &*second.1), (&*numbered(20), &*third.1));
+        drop((first, second));
+        assert!(send(30).0);
+    }
+}
