@@ -19,7 +19,8 @@ def run_rank(rank: int, rendezvous: str) -> None:
     torch.distributed.init_process_group("gloo", rendezvous, rank=rank, world_size=RANKS)
     wrap = partial(DistributedDataParallel, gradient_as_bucket_view=True, static_graph=True)
     train(load_job(), rank=rank, ranks=RANKS, wrap=wrap)
-    torch.distributed.destroy_process_group()
+    torch.distributed.barrier()
+    os._exit(0)  # Gloo's threads sometimes abort the interpreter's shutdown.
 
 
 if __name__ == "__main__":

@@ -51,8 +51,8 @@ impl Kernels {
     }
 
     /// Every instruction set that this processor can run.
-    #[cfg(test)]
-    pub(crate) fn available() -> Vec<Self> {
+    pub fn available() -> Vec<Self> {
+        #[allow(unused_mut, reason = "only x86-64 has several")]
         let mut levels = vec![Level::fallback(), Level::new()];
         #[cfg(target_arch = "x86_64")]
         {

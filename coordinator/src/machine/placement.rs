@@ -81,11 +81,11 @@ impl Placement {
     }
 
     pub fn owned_by(&self, id: WorkerId) -> impl Iterator<Item = u32> {
-        shards_of(&self.owners, id)
+        shards_of(&self.owners, Some(id))
     }
 
     pub fn wanted_of(&self, id: WorkerId) -> impl Iterator<Item = u32> {
-        shards_of(&self.wanted, id)
+        shards_of(&self.wanted, Some(id))
     }
 
     /// What a worker should have, the most urgent first. Its own shards come whatever its cache's
@@ -153,15 +153,21 @@ impl Placement {
         let mut owners: Vec<_> = shards.map(keep).collect();
         let mut loads: BTreeMap<WorkerId, usize> = BTreeMap::new();
         owners.iter().flatten().for_each(|&id| *loads.entry(id).or_default() += 1);
-        for (shard, owner) in (0..).zip(&mut owners).filter(|(_, owner)| owner.is_none()) {
-            let able = workers.iter().filter(|(_, worker)| worker.can_compute(shard));
-            *owner = able.map(|(&id, _)| id).min_by_key(|id| loads.get(id).copied());
+        let orphans: BTreeSet<u32> = shards_of(&owners, None).collect();
+        let mut holders: BTreeMap<u32, Vec<WorkerId>> = BTreeMap::new();
+        for (&id, worker) in workers.iter().filter(|(_, worker)| !worker.is_lost) {
+            let held = worker.held.intersection(&orphans);
+            held.for_each(|&shard| holders.entry(shard).or_default().push(id));
+        }
+        for (shard, holders) in holders {
+            let owner = holders.into_iter().min_by_key(|id| loads.get(id).copied());
             owner.iter().for_each(|&id| *loads.entry(id).or_default() += 1);
+            owners[shard as usize] = owner;
         }
         owners
     }
 }
 
-fn shards_of(table: &[Option<WorkerId>], id: WorkerId) -> impl Iterator<Item = u32> {
-    (0..).zip(table).filter(move |(_, entry)| **entry == Some(id)).map(|(shard, _)| shard)
+fn shards_of(table: &[Option<WorkerId>], id: Option<WorkerId>) -> impl Iterator<Item = u32> {
+    (0..).zip(table).filter(move |(_, entry)| **entry == id).map(|(shard, _)| shard)
 }

@@ -1,0 +1,82 @@
+//! The bits that every processor must give. If a change moves them, raise `ARITHMETIC_VERSION`.
+
+use std::path::Path;
+
+use lockstep_common::data::idx::{Split, read_folder};
+use lockstep_common::{Data, Job, Kernels, Line, Node, Recipe, State, Sum, recipe, self_check};
+
+const GOLDEN: [(&str, &str, &str); 5] = [
+    ("", "steps=20 learning_rate=0.5", "95c3101fef67c5b8"),
+    (
+        "",
+        "steps=5 hidden=[100] momentum=0.9 weight_decay=0.001 schedule=cosine",
+        "fa34dbb54fd0b305",
+    ),
+    ("", "steps=3 hidden=[130,17,33] optimizer=adam batch_size=333 shards=2", "d3c9f8402d83f876"),
+    ("quick", "steps=3 hidden=[120,20] batch_size=130", "1b3c35fc791b18b6"),
+    ("accurate", "steps=3 hidden=[40] batch_size=130", "fefeb7547a2689e0"),
+];
+
+/// On MNIST's test images, which load faster.
+fn job(built_in: &str, settings: &str) -> Job {
+    let mnist = Path::new(env!("CARGO_MANIFEST_DIR")).join("../data/mnist");
+    let test = read_folder(&mnist, Split::Test).unwrap();
+    let text =
+        recipe::BUILT_IN.iter().find(|(name, _)| *name == built_in).map_or("", |found| found.1);
+    let settings: Vec<String> = settings.split_whitespace().map(String::from).collect();
+    Job::new(Recipe::parse(text, &settings).unwrap(), Data { train: test.clone(), test }, None)
+        .unwrap()
+}
+
+/// Sums each shard apart, as the largest cluster would.
+fn train_by_shard(job: &Job) -> State {
+    let (plan, kernels) = (&job.plan, Kernels::vector());
+    let (mut trainer, mut state) = (job.trainer(kernels), job.first_state());
+    while state.step < plan.steps() {
+        let sum = |shard| {
+            let node = Node::new(shard, 1, plan.shards()).unwrap();
+            let mut gradient = vec![Line::ZERO; plan.network.lines()];
+            let loss = trainer.sum(&state.parameters(plan), state.step, node, &mut gradient);
+            Sum { node, loss, gradient: gradient.into() }
+        };
+        let sums: Vec<Sum> = (0..plan.shards()).map(sum).collect();
+        state.apply(plan, kernels, &sums).unwrap();
+    }
+    state
+}
+
+#[test]
+fn fingerprints_are_golden_on_any_kernels_and_threads() {
+    let mut wrong = Vec::new();
+    for (built_in, settings, golden) in GOLDEN {
+        let job = job(built_in, settings);
+        let mut states = vec![train_by_shard(&job)];
+        for (threads, kernels) in Kernels::available().into_iter().enumerate() {
+            let pool = rayon::ThreadPoolBuilder::new().num_threads(threads + 1).build().unwrap();
+            states.push(pool.install(|| job.train_alone(kernels)).unwrap());
+        }
+        let found = states.iter().map(|state| job.model(state).fingerprint());
+        wrong.extend(found.filter(|found| found != golden).map(|found| (golden, found)));
+    }
+    assert_eq!(wrong, []);
+}
+
+#[test]
+fn the_self_check_is_golden() {
+    for kernels in Kernels::available() {
+        assert_eq!(self_check(kernels).unwrap(), "83bf88147c7e37d1");
+    }
+}
+
+#[test]
+fn a_batch_too_large_to_hold_at_once_gives_the_same_bits() {
+    let job = job("", "hidden=[300] batch_size=9000 shards=32 epochs=1");
+    let alone = job.train_alone(Kernels::vector()).unwrap();
+    assert_eq!(job.model(&alone), job.model(&train_by_shard(&job)));
+}
+
+/// Folders are named by it, so a change would orphan what users have stored.
+#[test]
+fn a_job_id_is_golden() {
+    assert_eq!(job("", "hidden=[3] seed=7").id, "2808bdf0ebe8");
+}

@@ -1,0 +1,147 @@
+//! Holds the tuned path against a plain network in float64, written from the definitions.
+
+use lockstep_common::{Data, Dataset, Job, Kernels, Line, Node, Recipe, recipe};
+use ndarray::{Array1, Array2, ArrayView1, ArrayView2, Axis};
+
+/// Without shuffling, step `t` takes the samples from `t * batch_size` on.
+const SAMPLES: usize = 230;
+const BASE: &str = "shuffle = false\nsteps = 10\nbatch_size = 100\nshards = 4\nhidden = [130, 9]";
+
+struct Plain {
+    recipe: Recipe,
+    widths: Vec<usize>,
+    data: Dataset,
+}
+
+impl Plain {
+    fn layers<'a>(&self, mut rest: &'a [f64]) -> Vec<(ArrayView2<'a, f64>, ArrayView1<'a, f64>)> {
+        let layer = |pair: &[usize]| {
+            let weights = rest.split_off(..pair[0] * pair[1]).unwrap();
+            let weights = ArrayView2::from_shape((pair[1], pair[0]), weights).unwrap();
+            (weights, rest.split_off(..pair[1]).unwrap().into())
+        };
+        self.widths.windows(2).map(layer).collect()
+    }
+
+    /// The mean loss of a step's samples, and its gradient.
+    fn loss_and_gradient(&self, parameters: &[f64], step: usize) -> (f64, Array1<f64>) {
+        let batch = self.recipe.batch_size;
+        let first = step % SAMPLES.div_ceil(batch) * batch;
+        let (count, layers) = (batch.min(SAMPLES - first), self.layers(parameters));
+        let pixel = |(row, column)| f64::from(self.data.image(first + row)[column] as u8) / 255.0;
+        let mut activations = vec![Array2::from_shape_fn((count, self.widths[0]), pixel)];
+        for (index, (weights, biases)) in layers.iter().enumerate() {
+            let sums = activations[index].dot(&weights.t()) + biases;
+            activations.push(if index + 1 < layers.len() {
+                sums.mapv(|v| v.max(0.0))
+            } else {
+                sums
+            });
+        }
+
+        let exponentials = activations.pop().unwrap().exp();
+        let probabilities = &exponentials / &exponentials.sum_axis(Axis(1)).insert_axis(Axis(1));
+        let smoothing = self.recipe.label_smoothing;
+        let targets = Array2::from_shape_fn(probabilities.dim(), |(row, class)| {
+            let is_label = usize::from(self.data.labels()[first + row]) == class;
+            smoothing / probabilities.ncols() as f64 + if is_label { 1.0 - smoothing } else { 0.0 }
+        });
+        let loss = -(&targets * probabilities.ln()).sum() / count as f64;
+
+        let (mut deltas, mut gradient) = ((probabilities - targets) / count as f64, Vec::new());
+        for ((weights, _), inputs) in layers.iter().zip(&activations).rev() {
+            let by_weights = deltas.t().dot(inputs);
+            gradient.splice(..0, by_weights.iter().copied().chain(deltas.sum_axis(Axis(0))));
+            deltas = deltas.dot(weights) * inputs.mapv(|v| f64::from(v > 0.0));
+        }
+        (loss, gradient.into())
+    }
+
+    fn train(&self, mut parameters: Array1<f64>) -> Array1<f64> {
+        let Recipe { learning_rate: rate, weight_decay: decay, betas, .. } = self.recipe;
+        let (mut first, mut second) = (&parameters * 0.0, &parameters * 0.0);
+        for step in 0..10 {
+            let (_, mut gradient) = self.loss_and_gradient(parameters.as_slice().unwrap(), step);
+            match self.recipe.optimizer {
+                recipe::Optimizer::AdamW => parameters *= 1.0 - rate * decay,
+                _ => gradient += &(&parameters * decay),
+            }
+            if self.recipe.optimizer == recipe::Optimizer::Sgd {
+                first = first * self.recipe.momentum + gradient;
+                parameters -= &(&first * rate);
+            } else {
+                first = first * betas[0] + &gradient * (1.0 - betas[0]);
+                second = second * betas[1] + gradient.pow2() * (1.0 - betas[1]);
+                let [mean_bias, square_bias] = betas.map(|beta| 1.0 - beta.powi(step as i32 + 1));
+                let spread = (&second / square_bias).sqrt() + self.recipe.epsilon;
+                parameters -= &(&first / mean_bias / spread * rate);
+            }
+        }
+        parameters
+    }
+}
+
+fn both(settings: &str) -> (Job, Plain, Array1<f64>) {
+    let settings: Vec<String> = settings.split_whitespace().map(String::from).collect();
+    let (recipe, data) = (Recipe::parse(BASE, &settings).unwrap(), Dataset::synthetic(SAMPLES, 1));
+    let job =
+        Job::new(recipe.clone(), Data { train: data.clone(), test: data.clone() }, None).unwrap();
+    let start = widen(&job.model(&job.first_state()).parameters);
+    let widths = job.plan.network.widths();
+    (job, Plain { recipe, widths, data }, start)
+}
+
+fn widen(values: &[f32]) -> Array1<f64> {
+    values.iter().map(|&value| f64::from(value)).collect()
+}
+
+fn largest(values: Array1<f64>) -> f64 {
+    assert!(values.iter().all(|value| value.is_finite()));
+    values.abs().fold(0.0, |most, &value| value.max(most))
+}
+
+#[test]
+fn gradients_agree_with_finite_differences() {
+    for settings in [
+        "hidden=[]",
+        "hidden=[17,5] label_smoothing=0.1",
+        "hidden=[113] batch_size=7",
+        "hidden=[9,70,4] batch_size=200 shards=1",
+    ] {
+        let (job, plain, start) = both(settings);
+        let (plan, count) = (&job.plan, job.plan.positions(0).len() as f64);
+        let mut sums = vec![Line([f32::NAN; 16]); plan.network.lines()];
+        let parameters = job.first_state().parameters(plan);
+        let root = Node::root(plan.shards());
+        let loss = job.trainer(Kernels::vector()).sum(&parameters, 0, root, &mut sums) / count;
+
+        let loss_at = |index: usize, change: f64| {
+            let mut moved = start.to_vec();
+            moved[index] += change;
+            plain.loss_and_gradient(&moved, 0).0
+        };
+        let slope = |index| (loss_at(index, 1e-7) - loss_at(index, -1e-7)) / 2e-7;
+        let slopes = Array1::from_shape_fn(start.len(), slope);
+        let error = largest(widen(&plan.network.unpack(&sums)) / count - &slopes);
+        assert!(error < 1e-5 * largest(slopes), "{settings}: {error}");
+        assert!((loss - loss_at(0, 0.0)).abs() < 1e-6, "{settings}");
+    }
+}
+
+#[test]
+fn ten_steps_of_each_optimizer_agree_with_float64() {
+    for settings in [
+        "learning_rate=0.5",
+        "learning_rate=0.1 momentum=0.9 weight_decay=0.01",
+        "optimizer=adam learning_rate=0.003 epsilon=1e-5",
+        "optimizer=adam learning_rate=0.003 epsilon=1e-5 weight_decay=0.01",
+        "optimizer=adamw learning_rate=0.003 epsilon=1e-5 weight_decay=0.5 betas=[0.8,0.9]",
+        "learning_rate=0.1 batch_size=1 shards=1",
+    ] {
+        let (job, plain, start) = both(settings);
+        let trained = widen(&job.model(&job.train_alone(Kernels::vector()).unwrap()).parameters);
+        let expected = plain.train(start.clone());
+        let (error, moved) = (largest(trained - &expected), largest(expected - start));
+        assert!(error < 1e-4 * moved, "{settings}: off by {error} after moving by {moved}");
+    }
+}

@@ -1,0 +1,7 @@
+//! Drives the real state machine, arithmetic, framing, shared memory and checkpoint format through
+//! a cluster in simulated time.
+
+mod faults;
+mod placement;
+mod process;
+mod world;

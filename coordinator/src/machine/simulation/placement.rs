@@ -1,0 +1,146 @@
+//! Who gets which work, and how long the job pauses. Simulated time makes the figures exact.
+
+use std::time::Duration;
+
+use super::process::Process;
+use super::world::{World, job, millis};
+use crate::machine::Spread;
+
+/// A step takes 64 ms on one worker of this speed.
+const USUAL: Duration = Duration::from_millis(1);
+
+fn cluster(spread: Spread, times_per_sample: &[Duration]) -> World {
+    let mut world =
+        World::new(job("batch_size = 64\nshards = 16\nepochs = 100000", 6400), spread, 0);
+    times_per_sample.iter().for_each(|&time| _ = world.add(Process::new(time)));
+    world.run_for(millis(3000));
+    world
+}
+
+fn shares(world: &World) -> Vec<usize> {
+    world.status().workers.iter().map(|worker| worker.shards.len()).collect()
+}
+
+fn states(world: &World) -> Vec<String> {
+    world.status().workers.into_iter().map(|worker| worker.state).collect()
+}
+
+/// The longest time without a further step, within the next two seconds.
+fn stall(world: &mut World) -> Duration {
+    let (mut step, mut moved_at, mut longest) =
+        (world.status().jobs[0].step, world.now, Duration::ZERO);
+    for _ in 0..2000 {
+        world.run_for(millis(1));
+        longest = longest.max(world.now - moved_at);
+        let new = world.status().jobs[0].step;
+        if std::mem::replace(&mut step, new) != new {
+            moved_at = world.now;
+        }
+    }
+    longest
+}
+
+/// The steps taken in the next minute.
+fn steps(world: &mut World) -> u64 {
+    let before = world.status().jobs[0].step;
+    world.run_for(millis(60_000));
+    world.status().jobs[0].step - before
+}
+
+#[test]
+fn a_join_a_death_and_a_freeze_barely_pause_the_job() {
+    let mut world = cluster(Spread::All, &[USUAL; 3]);
+    world.add(Process::new(USUAL));
+    assert!(stall(&mut world) < millis(30));
+    assert_eq!(shares(&world), [4, 4, 4, 4]);
+
+    world.kill(0);
+    assert!(stall(&mut world) < millis(50));
+    world.processes[1].frozen_until = world.now + millis(3000);
+    assert!(stall(&mut world) < millis(300));
+    assert_eq!(states(&world), ["lost", "working", "working", "lost"]);
+    world.run_for(millis(1500));
+    assert_eq!(states(&world), ["working", "working", "working", "lost"]);
+}
+
+#[test]
+fn a_lease_moves_to_the_worker_that_stands_by() {
+    let mut world = cluster(Spread::Auto, &[USUAL]);
+    world.add(Process::new(USUAL));
+    world.run_for(millis(700));
+    assert_eq!(states(&world), ["working", "idle"]);
+    world.kill(0);
+    assert!(stall(&mut world) < millis(70));
+}
+
+#[test]
+fn a_slow_worker_gets_fewer_shards() {
+    assert_eq!(shares(&cluster(Spread::All, &[USUAL, 3 * USUAL])), [12, 4]);
+    let mut world = cluster(Spread::All, &[USUAL, 100 * USUAL]);
+    // Its first answer takes this long.
+    world.run_for(millis(3200));
+    assert_eq!(shares(&world), [15, 1]);
+}
+
+#[test]
+fn auto_finds_the_fastest_team() {
+    let slow = 100 * USUAL;
+    for (times, expected) in [
+        (&[USUAL; 4][..], &[4, 4, 4, 4][..]),
+        (&[slow, USUAL], &[0, 16]),
+        (&[USUAL, slow, USUAL], &[8, 0, 8]),
+    ] {
+        let mut world = cluster(Spread::Auto, times);
+        world.run_for(millis(300_000));
+        let mostly = (0..100).filter(|_| {
+            world.run_for(millis(1000));
+            shares(&world) == expected
+        });
+        assert!(mostly.count() >= 90, "{times:?}: {:?}", shares(&world));
+    }
+}
+
+#[test]
+fn under_auto_useless_workers_cost_under_5_percent() {
+    let alone = steps(&mut cluster(Spread::Auto, &[USUAL]));
+    let mut world = cluster(Spread::Auto, &[USUAL]);
+    for _ in 0..15 {
+        let mut distant = Process::new(USUAL);
+        distant.latency = millis(50);
+        world.add(distant);
+    }
+    let crowded = steps(&mut world);
+    assert!(crowded as f64 > 0.95 * alone as f64, "{crowded} steps against {alone}");
+    assert!(world.status().workers[15].reason.contains("faster"));
+}
+
+#[test]
+fn a_reply_of_the_wrong_size_is_refused_and_the_job_goes_on() {
+    for (spread, reason) in
+        [(Spread::All, "expected a gradient"), (Spread::Auto, "expected a state")]
+    {
+        let mut world = cluster(spread, &[USUAL]);
+        world.add(Process::new(USUAL));
+        world.processes[0].lines_cut = 1;
+        assert!(steps(&mut world) > 500);
+        assert!(world.refusals[0].contains(reason), "{:?}", world.refusals);
+    }
+}
+
+#[test]
+fn a_month_of_comings_and_goings_leaves_little_behind() {
+    let mut world = World::new(job("batch_size = 8\nepochs = 100000", 8), Spread::All, 0);
+    for _ in 0..100 {
+        let index = world.add(Process::new(USUAL));
+        world.run_for(millis(3000));
+        world.kill(index);
+    }
+    world.run_for(millis(5000));
+    assert_eq!(world.status().workers.len(), 16);
+    assert_eq!(world.status().jobs[0].state, "waiting");
+    let last = crate::checkpoint::decode(&world.job, world.disk.last().unwrap()).ok().unwrap();
+    assert!(last.state.step > 1500);
+    assert_eq!(last.history.len(), 1000);
+    let machine = &world.coordinator.as_ref().unwrap().machine;
+    assert_eq!(machine.next_deadline(world.now), None, "an idle coordinator sleeps");
+}

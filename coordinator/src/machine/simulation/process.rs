@@ -1,0 +1,248 @@
+//! A simulated worker and its link. A connection keeps its messages in order, as TCP does, but
+//! those of different connections overtake each other freely.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use lockstep_common::{State, Tensor};
+use lockstep_proto::wire::{self, order, report};
+use lockstep_proto::{Inbox, Outbox};
+
+use super::world::{Happening, World, millis};
+use crate::machine::{Time, WorkerId};
+
+#[derive(Default)]
+pub struct Process {
+    pub is_alive: bool,
+    pub time_per_sample: Duration,
+    /// A message takes from once to twice this.
+    pub latency: Duration,
+    pub cache_bytes: u64,
+    pub shares_memory: bool,
+    pub frozen_until: Time,
+    /// When the last message to it, and from it, arrives. A partition pushes them out.
+    pub busy_until: [Time; 2],
+    /// Lines to leave out of each tensor that it sends.
+    pub lines_cut: usize,
+    pub connection: Option<Connection>,
+    shards: BTreeSet<u32>,
+    /// What came while it was frozen.
+    pub backlog: Vec<(WorkerId, Wake)>,
+}
+
+pub struct Connection {
+    pub id: WorkerId,
+    ends: (Outbox, Inbox),
+    hold: wire::Hold,
+    is_loading: bool,
+    is_leaving: bool,
+    task: Option<Task>,
+}
+
+enum Task {
+    Sums(wire::Compute, Tensor),
+    Lease(wire::Lease, State),
+}
+
+pub enum Wake {
+    Order(wire::Order),
+    Closed,
+    Loaded,
+    Computed,
+    Terminate,
+}
+
+impl Process {
+    pub fn new(time_per_sample: Duration) -> Self {
+        let latency = Duration::from_micros(100);
+        Self { is_alive: true, time_per_sample, latency, cache_bytes: u64::MAX, ..Self::default() }
+    }
+
+    pub fn connect(&mut self, id: WorkerId, ends: (Outbox, Inbox)) {
+        let hold = wire::Hold::default();
+        self.connection =
+            Some(Connection { id, ends, hold, is_loading: false, is_leaving: false, task: None });
+    }
+}
+
+impl World {
+    pub fn send(&mut self, index: usize, id: WorkerId, wake: Wake) {
+        let arrival = self.arrival(index, 0);
+        self.at(arrival, Happening::Wake(index, id, wake));
+    }
+
+    pub fn kill(&mut self, index: usize) {
+        self.processes[index].is_alive = false;
+        if let Some(Connection { id, .. }) = self.processes[index].connection.take() {
+            let arrival = self.arrival(index, 1);
+            self.at(arrival, Happening::Broken(id));
+        }
+    }
+
+    pub fn wake(&mut self, index: usize, id: WorkerId, wake: Wake) {
+        let process = &mut self.processes[index];
+        let Some(connection) = process.connection.as_mut().filter(|open| open.id == id) else {
+            return;
+        };
+        if self.now < process.frozen_until || !process.backlog.is_empty() {
+            if process.backlog.is_empty() {
+                let thaw = process.frozen_until;
+                self.at(thaw, Happening::Thaw(index));
+            }
+            return self.processes[index].backlog.push((id, wake));
+        }
+        match wake {
+            Wake::Order(order) => {
+                let received = connection.ends.1.receive(order.kind, order.chunk, usize::MAX);
+                if let Some((kind, tensor)) = received.unwrap().filter(|_| !connection.is_leaving) {
+                    self.obey(index, id, kind, tensor);
+                }
+            }
+            Wake::Closed => {
+                process.is_alive &= !connection.is_leaving;
+                process.connection = None;
+                self.at(self.now + millis(20), Happening::Connect(index));
+            }
+            Wake::Loaded => {
+                let missing =
+                    connection.hold.shards.iter().find(|shard| !process.shards.contains(shard));
+                process.shards.extend(missing.copied());
+                connection.is_loading = false;
+                self.load(index, id);
+            }
+            Wake::Computed => self.compute(index, id),
+            Wake::Terminate if connection.is_leaving => {}
+            Wake::Terminate => {
+                connection.is_leaving = true;
+                if connection.task.is_none() {
+                    self.report(index, report::Kind::Leave(wire::Leave {}), Tensor::default());
+                }
+            }
+        }
+    }
+
+    fn obey(&mut self, index: usize, id: WorkerId, order: order::Kind, tensor: Tensor) {
+        let (plan, process) = (&self.job.plan, &mut self.processes[index]);
+        let connection = process.connection.as_mut().unwrap();
+        let (task, shards): (Task, Vec<u32>) = match order {
+            order::Kind::Share(_) => unreachable!("the driver's business"),
+            order::Kind::Hold(hold) => {
+                process.shards.retain(|shard| hold.shards.contains(shard));
+                connection.hold = hold;
+                return self.load(index, id);
+            }
+            order::Kind::Limit(limit) => {
+                if let Some(Task::Lease(lease, _)) = &mut connection.task {
+                    assert_eq!(lease.assignment, limit.assignment);
+                    lease.until_step = limit.until_step;
+                }
+                return;
+            }
+            order::Kind::Compute(compute) => {
+                let shards =
+                    compute.nodes.iter().flat_map(|node| node.check(plan).unwrap().shards());
+                (Task::Sums(compute.clone(), tensor), shards.collect())
+            }
+            order::Kind::Lease(lease) => {
+                let state = lease.totals.unwrap().with_values(tensor, plan).unwrap();
+                (Task::Lease(lease, state), (0..plan.shards()).collect())
+            }
+        };
+        assert!(shards.iter().all(|shard| process.shards.contains(shard)), "a shard is not held");
+        assert!(connection.task.replace(task).is_none(), "two assignments at once");
+        self.begin_computing(index, id);
+    }
+
+    fn load(&mut self, index: usize, id: WorkerId) {
+        let Process { connection, shards, .. } = &mut self.processes[index];
+        let connection = connection.as_mut().unwrap();
+        let held = wire::Held {
+            version: connection.hold.version,
+            shards: shards.iter().copied().collect(),
+        };
+        if shards.len() < connection.hold.shards.len() && !connection.is_loading {
+            connection.is_loading = true;
+            let time = self.now + self.up_to(millis(40));
+            self.at(time, Happening::Wake(index, id, Wake::Loaded));
+        }
+        self.report(index, report::Kind::Held(held), Tensor::default());
+    }
+
+    /// The time for the next node of its task, or for the next step of its lease.
+    fn compute_time(&self, index: usize) -> Duration {
+        let (plan, process) = (&self.job.plan, &self.processes[index]);
+        let samples = match process.connection.as_ref().unwrap().task.as_ref().unwrap() {
+            Task::Lease(_, state) => plan.positions(state.step).len(),
+            Task::Sums(order, _) => {
+                let shards = order.nodes.last().unwrap().check(plan).unwrap().shards();
+                shards.map(|shard| plan.items(order.step, shard).len()).sum()
+            }
+        };
+        process.time_per_sample * samples as u32
+    }
+
+    fn begin_computing(&mut self, index: usize, id: WorkerId) {
+        self.at(self.now + self.compute_time(index), Happening::Wake(index, id, Wake::Computed));
+    }
+
+    fn compute(&mut self, index: usize, id: WorkerId) {
+        let (job, compute_nanos) = (self.job.clone(), self.compute_time(index).as_nanos() as u64);
+        let connection = self.processes[index].connection.as_mut().unwrap();
+        let is_leaving = connection.is_leaving;
+        let rest = match connection.task.take().unwrap() {
+            Task::Sums(mut order, parameters) => {
+                let (node, mut gradient) = (order.nodes.pop(), parameters.to_vec());
+                let checked = node.unwrap().check(&job.plan).unwrap();
+                let loss = self.trainer.sum(&parameters, order.step, checked, &mut gradient);
+                let sum = wire::Sum {
+                    assignment: order.assignment,
+                    step: order.step,
+                    node,
+                    loss,
+                    compute_nanos,
+                };
+                self.report(index, report::Kind::Sum(sum), gradient.into());
+                (!order.nodes.is_empty()).then_some(Task::Sums(order, parameters))
+            }
+            Task::Lease(lease, mut state) => {
+                let is_over = |state: &State| is_leaving || state.step >= lease.until_step;
+                if !is_over(&state) {
+                    self.trainer.step(&mut state).unwrap();
+                }
+                let (assignment, is_last) = (lease.assignment, is_over(&state));
+                let progress = wire::Progress { assignment, step: state.step, compute_nanos };
+                self.report(index, report::Kind::Progress(progress), Tensor::default());
+                if is_last || job.plan.is_epoch_end(state.step) || self.random.below(4) == 0 {
+                    let snapshot =
+                        wire::Snapshot { assignment, totals: Some((&state).into()), is_last };
+                    self.report(index, report::Kind::Snapshot(snapshot), state.values.clone());
+                }
+                (!is_last).then_some(Task::Lease(lease, state))
+            }
+        };
+        if rest.is_some() {
+            self.processes[index].connection.as_mut().unwrap().task = rest;
+            self.begin_computing(index, id);
+        } else if is_leaving {
+            self.report(index, report::Kind::Leave(wire::Leave {}), Tensor::default());
+        }
+    }
+
+    fn report(&mut self, index: usize, kind: report::Kind, tensor: Tensor) {
+        let process = &self.processes[index];
+        let Connection { id, ends, .. } = process.connection.as_ref().unwrap();
+        let (id, tensor) = (*id, tensor.prefix(tensor.len().saturating_sub(process.lines_cut)));
+        for report in ends.0.copy(tensor).into_reports(kind) {
+            let arrival = self.arrival(index, 1);
+            self.at(arrival, Happening::Report(id, report));
+        }
+    }
+
+    fn arrival(&mut self, index: usize, direction: usize) -> Time {
+        let latency = self.processes[index].latency;
+        let unhindered = self.now + latency + self.up_to(latency);
+        let busy_until = &mut self.processes[index].busy_until[direction];
+        *busy_until = unhindered.max(*busy_until);
+        *busy_until
+    }
+}

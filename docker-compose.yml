@@ -1,0 +1,54 @@
+# A coordinator and two workers. The settings are in .env.
+
+x-service: &service
+  build: .
+  restart: unless-stopped
+  read_only: true
+  cap_drop: [ALL]
+  logging:
+    driver: json-file
+    options: { max-size: 5m, max-file: "2" }
+
+services:
+  coordinator:
+    <<: *service
+    command: coordinator ${RECIPE:-} ${JOB_FLAGS:-} --spread ${SPREAD:-all}
+    environment:
+      LOCKSTEP_LISTEN: 0.0.0.0:7420
+      LOCKSTEP_HTTP: 0.0.0.0:7421
+      # Safe only because the ports below are published on loopback alone.
+      LOCKSTEP_OPEN_STATUS: "true"
+      LOCKSTEP_TOKEN_FILE: /token/token
+      LOCKSTEP_SHARED_MEMORY: /shared-memory
+    ports:
+      - 127.0.0.1:7420:7420
+      - 127.0.0.1:7421:7421
+    volumes:
+      - state:/state
+      - token:/token
+      - shared-memory:/shared-memory
+    healthcheck:
+      test: [CMD, lockstep, status]
+      interval: 10s
+      timeout: 10s
+      start_period: 30s
+
+  worker:
+    <<: *service
+    command: worker --threads ${WORKER_THREADS:-1}
+    environment:
+      LOCKSTEP_COORDINATOR: coordinator:7420
+      LOCKSTEP_TOKEN_FILE: /token/token
+      LOCKSTEP_SHARED_MEMORY: /shared-memory
+    volumes:
+      - token:/token:ro
+      - shared-memory:/shared-memory
+    deploy:
+      replicas: 2
+
+volumes:
+  state:
+  token:
+  # Each container's own /dev/shm is private and small.
+  shared-memory:
+    driver_opts: { type: tmpfs, device: tmpfs, o: "uid=10001,gid=10001,mode=700" }
