@@ -4,7 +4,7 @@ use std::cell::RefCell;
 
 use fearless_simd::{Select, Simd, SimdBase, SimdFloat, SimdInt, dispatch, f32x16, i32x16};
 
-use crate::data::{PIXEL_SCALE, Shape};
+use crate::data::{PixelMap, Shape};
 use crate::kernels::{Kernels, load, store};
 use crate::random::Random;
 use crate::recipe::Recipe;
@@ -12,6 +12,7 @@ use crate::tensor::{Line, floats, floats_mut};
 
 pub(crate) struct Augmenter {
     shape: Shape,
+    map: PixelMap,
     rotation_radians: f32,
     scale: f32,
     shift: f32,
@@ -39,7 +40,7 @@ struct Scratch {
 
 impl Augmenter {
     /// `None` if the recipe distorts nothing.
-    pub fn new(recipe: &Recipe, shape: Shape) -> Option<Self> {
+    pub fn new(recipe: &Recipe, shape: Shape, map: PixelMap) -> Option<Self> {
         let amounts = [recipe.rotation, recipe.scale, recipe.shift, recipe.elastic_alpha];
         let weights = |pixels| match recipe.elastic_alpha > 0.0 {
             true => smoothing_weights(pixels, recipe.elastic_sigma),
@@ -47,6 +48,7 @@ impl Augmenter {
         };
         amounts.iter().any(|&amount| amount > 0.0).then(|| Self {
             shape,
+            map,
             rotation_radians: (recipe.rotation * std::f64::consts::PI / 180.0) as f32,
             scale: recipe.scale as f32,
             shift: recipe.shift as f32,
@@ -157,7 +159,7 @@ impl Augmenter {
             let (quad, x, y) = (i32x16::load_array_ref(simd, quad), load(simd, x), load(simd, y));
             let top = blend((quad & 255).to_float(), (quad >> 8 & 255).to_float(), x);
             let bottom = blend((quad >> 16 & 255).to_float(), (quad >> 24 & 255).to_float(), x);
-            *pixel = store(blend(top, bottom, y) * PIXEL_SCALE);
+            *pixel = store(blend(top, bottom, y) * self.map.scale + self.map.offset);
         }
     }
 }
@@ -203,7 +205,12 @@ mod tests {
 
     /// Where a dot 10 pixels right of the centre lands, from the centre, in 500 draws.
     fn landings(recipe: &str) -> Vec<(f32, f32)> {
-        let augmenter = Augmenter::new(&Recipe::parse(recipe, &[]).unwrap(), SHAPE).unwrap();
+        let augmenter = Augmenter::new(
+            &Recipe::parse(recipe, &[]).unwrap(),
+            SHAPE,
+            PixelMap { scale: 1.0, offset: 0.0 },
+        )
+        .unwrap();
         let mut image = vec![0; SHAPE.pixels()];
         image[20 * 45 + 32] = 255;
         let land = |draw| {

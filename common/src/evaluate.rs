@@ -63,8 +63,8 @@ pub fn evaluate(
         for predictions in predictions.chunks_mut(chunk_rows) {
             let blocks = &mut blocks[..predictions.len().div_ceil(MASK_BITS)];
             for (block, rows) in blocks.iter_mut().zip(predictions.chunks(MASK_BITS)) {
-                block.fill(rows.len(), |row, inputs| {
-                    data.write_inputs(kernels, next + row, inputs);
+                block.fill(kernels, rows.len(), |row, inputs| {
+                    data.write_inputs(kernels, network.pixel_map(), next + row, inputs);
                     data.labels()[next + row]
                 });
                 next += rows.len();

@@ -8,6 +8,7 @@ use sha2::{Digest, Sha256};
 use crate::data::{Data, Dataset};
 use crate::kernels::Kernels;
 use crate::model::{Model, hex};
+use crate::network::Network;
 use crate::plan::Plan;
 use crate::random::{Purpose, Random};
 use crate::recipe::Recipe;
@@ -72,6 +73,13 @@ impl Job {
                 "the starting model has hidden = {:?}, but the recipe has hidden = {:?}",
                 &found[1..found.len() - 1],
                 plan.recipe.hidden
+            );
+            let Network { activation, pixel_range, .. } = start.network;
+            ensure!(
+                start.network == plan.network,
+                "the starting model has activation = {} and pixel_range = {pixel_range:?}; \
+                 the recipe must have the same",
+                serde_json::json!(activation)
             );
         }
         let id = identify(&plan.recipe, [&train, &test], start.as_ref());

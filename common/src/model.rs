@@ -35,6 +35,7 @@ pub struct Model {
 struct Metadata {
     format: u32,
     activation: Activation,
+    pixel_range: [f32; 2],
     image: Shape,
     classes: Vec<String>,
 }
@@ -67,7 +68,8 @@ impl Model {
         }
         let metadata = serde_json::to_string(&Metadata {
             format: FORMAT_VERSION,
-            activation: Activation::Relu,
+            activation: self.network.activation,
+            pixel_range: self.network.pixel_range,
             image: self.shape,
             classes: self.classes.clone(),
         })?;
@@ -92,7 +94,8 @@ impl Model {
             "it has format {}, and this release reads format {FORMAT_VERSION}",
             metadata["format"]
         );
-        let Metadata { image, classes, .. } = serde_json::from_value(metadata)?;
+        let Metadata { activation, pixel_range, image, classes, .. } =
+            serde_json::from_value(metadata)?;
 
         let (mut widths, mut parameters) = (vec![image.pixels()], Vec::new());
         for index in 0..file.len().div_ceil(2) {
@@ -111,7 +114,7 @@ impl Model {
             }
             widths.push(outputs);
         }
-        let network = Network::new(&widths)?;
+        let network = Network::new(&widths, activation, pixel_range)?;
         let (names, outputs) = (classes.len(), widths[widths.len() - 1]);
         ensure!(names == outputs, "it names {names} classes, but has {outputs} outputs");
         ensure!(

@@ -9,9 +9,11 @@ use std::ops::Range;
 
 use anyhow::{Result, ensure};
 
+use crate::data::PixelMap;
 use crate::kernels::PANEL_LINES;
 use crate::limits;
 use crate::random::{Purpose, Random};
+use crate::recipe::Activation;
 use crate::tensor::{Line, floats, floats_mut};
 
 /// Rows of a panel in one tile. A tile's partial sums must stay in the second-level cache.
@@ -19,6 +21,10 @@ const TILE_ROWS: usize = 256;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Network {
+    /// Of the hidden layers.
+    pub activation: Activation,
+    /// The inputs for the bytes 0 and 255.
+    pub pixel_range: [f32; 2],
     pub(crate) layers: Vec<Layer>,
     pub(crate) tiles: Vec<Tile>,
 }
@@ -51,7 +57,7 @@ pub(crate) struct Tile {
 
 impl Network {
     /// `widths` lists the inputs, the hidden layers and the classes.
-    pub fn new(widths: &[usize]) -> Result<Self> {
+    pub fn new(widths: &[usize], activation: Activation, pixel_range: [f32; 2]) -> Result<Self> {
         ensure!(widths.len() >= 2, "a network needs at least one layer");
         let (hidden, limit) = (widths.len() - 2, limits::HIDDEN_LAYERS);
         ensure!(hidden <= limit, "{hidden} `hidden` layers are past the limit of {limit}");
@@ -75,7 +81,8 @@ impl Network {
             limits::PARAMETERS
         );
 
-        let mut network = Network { layers: Vec::new(), tiles: Vec::new() };
+        let mut network =
+            Network { activation, pixel_range, layers: Vec::new(), tiles: Vec::new() };
         for (index, pair) in widths.windows(2).enumerate() {
             let layer = Layer::new(pair[0], pair[1], network.lines());
             for &panel in &layer.panels {
@@ -87,6 +94,11 @@ impl Network {
             network.layers.push(layer);
         }
         Ok(network)
+    }
+
+    pub(crate) fn pixel_map(&self) -> PixelMap {
+        let [black, white] = self.pixel_range;
+        PixelMap { scale: (white - black) / 255.0, offset: black }
     }
 
     pub fn widths(&self) -> Vec<usize> {
@@ -199,7 +211,7 @@ mod tests {
     #[test]
     fn packing_loses_nothing_and_tiles_make_up_the_buffer() {
         for widths in [&[1, 1][..], &[784, 100, 10], &[129, 113, 300, 17, 62]] {
-            let network = Network::new(widths).unwrap();
+            let network = Network::new(widths, Activation::Relu, [0.0, 1.0]).unwrap();
             let plain: Vec<f32> = (1..=network.parameters()).map(|i| i as f32).collect();
             let packed = network.pack(&plain);
             assert_eq!(network.unpack(&packed), plain);
@@ -220,7 +232,13 @@ mod tests {
             (vec![784, 20000, 20000, 10], "past the limit of 100000000"),
             (vec![2; 67], "past the limit of 64"),
         ] {
-            assert!(Network::new(&widths).unwrap_err().to_string().contains(message), "{message}");
+            assert!(
+                Network::new(&widths, Activation::Relu, [0.0, 1.0])
+                    .unwrap_err()
+                    .to_string()
+                    .contains(message),
+                "{message}"
+            );
         }
     }
 }

@@ -1,8 +1,8 @@
 //! SGD, Adam and AdamW as PyTorch defines them, on one tile at a time.
 
-use fearless_simd::{Select, Simd, SimdBase, SimdFloat, SimdMask, dispatch, f32x16};
+use fearless_simd::{Bytes, Simd, SimdBase, SimdFloat, SimdMask, dispatch, f32x16, u32x16};
 
-use crate::kernels::{Kernels, load, store};
+use crate::kernels::{Kernels, flush, load, store};
 use crate::plan::Plan;
 use crate::recipe::Optimizer;
 use crate::tensor::Line;
@@ -12,6 +12,19 @@ pub(crate) struct Part<'a> {
     pub parameters: &'a mut [Line],
     pub first: &'a mut [Line],
     pub second: &'a mut [Line],
+}
+
+/// One tile's gradient, summed over the step's samples: `lines` times each of `factors` in turn.
+#[derive(Clone, Copy)]
+pub(crate) struct Gradient<'a> {
+    pub factors: &'a [f32],
+    pub lines: &'a [Line],
+}
+
+impl<'a> From<&'a [Line]> for Gradient<'a> {
+    fn from(lines: &'a [Line]) -> Self {
+        Self { factors: &[1.0], lines }
+    }
 }
 
 /// The constants of one step's update.
@@ -59,8 +72,8 @@ impl Update {
         Self { rule, per_sample, decay: decay as f32, shrink: shrink as f32, rate: rate as f32 }
     }
 
-    /// Applies the gradient summed over the step's samples. False if a parameter is not finite.
-    pub fn apply(self, kernels: Kernels, part: &mut Part, sums: &[Line]) -> bool {
+    /// False if a parameter is not finite.
+    pub fn apply(self, kernels: Kernels, part: &mut Part, sums: Gradient) -> bool {
         let Part { parameters, first, second } = part;
         dispatch!(kernels.0, simd => match self.rule {
             Rule::Sgd => self.descend(simd, parameters, sums, #[inline(always)] |_, gradient| gradient),
@@ -88,25 +101,27 @@ impl Update {
         self,
         simd: S,
         parameters: &mut [Line],
-        sums: &[Line],
+        sums: Gradient,
         mut direction: impl FnMut(usize, f32x16<S>) -> f32x16<S>,
     ) -> bool {
-        assert_eq!(parameters.len(), sums.len());
-        let mut finite = f32x16::splat(simd, 0.0).simd_eq(0.0);
-        for (index, (parameter, sum)) in parameters.iter_mut().zip(sums).enumerate() {
-            let old = load(simd, parameter);
-            let gradient = load(simd, sum) * self.per_sample + old * self.decay;
-            let new = flush(simd, old * self.shrink - direction(index, gradient) * self.rate);
-            finite &= new.abs().simd_lt(f32::INFINITY);
-            *parameter = store(new);
+        assert_eq!(parameters.len(), sums.factors.len() * sums.lines.len());
+        // Without weight decay its terms change no bit.
+        let decays = self.decay != 0.0 || self.shrink != 1.0;
+        // As integers, infinity and every NaN are larger than any finite size.
+        let (mut largest, mut index) = (u32x16::splat(simd, 0), 0);
+        for (parameters, &factor) in parameters.chunks_mut(sums.lines.len()).zip(sums.factors) {
+            for (parameter, line) in parameters.iter_mut().zip(sums.lines) {
+                let mut old = load(simd, parameter);
+                let mut gradient = load(simd, line) * factor * self.per_sample;
+                if decays {
+                    (old, gradient) = (old * self.shrink, gradient + old * self.decay);
+                }
+                let new = old - direction(index, gradient) * self.rate;
+                largest = largest.max(new.abs().bitcast::<u32x16<S>>());
+                *parameter = store(flush(simd, new));
+                index += 1;
+            }
         }
-        finite.all_true()
+        largest.simd_lt(f32::INFINITY.to_bits()).all_true()
     }
-}
-
-/// Makes tiny values and -0 into +0. What decays would else turn subnormal, which is slow, and the
-/// sign of a zero depends on which zeros a kernel skipped.
-#[inline(always)]
-fn flush<S: Simd>(simd: S, value: f32x16<S>) -> f32x16<S> {
-    value.abs().simd_lt(1e-30).select(f32x16::splat(simd, 0.0), value)
 }

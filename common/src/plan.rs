@@ -30,7 +30,9 @@ impl Plan {
     pub fn new(recipe: Recipe, shape: Shape, classes: usize, samples: usize) -> Result<Self> {
         shape.check(samples)?;
         let shards = recipe.shards.context("the recipe is not resolved")?;
-        let network = Network::new(&[&[shape.pixels()], &recipe.hidden[..], &[classes]].concat())?;
+        let widths = [&[shape.pixels()], &recipe.hidden[..], &[classes]].concat();
+        let network =
+            Network::new(&widths, recipe.activation, recipe.pixel_range.map(|end| end as f32))?;
         let plan = Self { recipe, shape, classes, samples, network, shards };
         ensure!(
             plan.shard_rows() * plan.sample_bytes() <= limits::ACTIVATION_BYTES,

@@ -18,6 +18,7 @@ pub const BUILT_IN: &[(&str, &str)] = &[
 pub struct Recipe {
     pub hidden: Vec<usize>,
     pub activation: Activation,
+    pub pixel_range: [f64; 2],
     pub loss: Loss,
     pub label_smoothing: f64,
     pub optimizer: Optimizer,
@@ -46,6 +47,8 @@ pub struct Recipe {
 #[serde(rename_all = "snake_case")]
 pub enum Activation {
     Relu,
+    Sigmoid,
+    Tanh,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -76,6 +79,7 @@ impl Default for Recipe {
         Self {
             hidden: Vec::new(),
             activation: Activation::Relu,
+            pixel_range: [0.0, 1.0],
             loss: Loss::CrossEntropy,
             label_smoothing: 0.0,
             optimizer: Optimizer::Sgd,
@@ -151,9 +155,12 @@ impl Recipe {
         let positive = (smallest..largest, "above 0, and a 32-bit float");
         let size = (0.0..largest, "at least 0, and a 32-bit float");
         let pixels = (0.0..1e4, "at least 0 and below 10000");
+        let input = (-1e4..1e4, "between -10000 and 10000");
         for (key, value, (range, meaning)) in [
             ("label_smoothing", self.label_smoothing, &fraction),
             ("learning_rate", self.learning_rate, &positive),
+            ("pixel_range", self.pixel_range[0], &input),
+            ("pixel_range", self.pixel_range[1], &input),
             ("momentum", self.momentum, &fraction),
             ("betas", self.betas[0], &fraction),
             ("betas", self.betas[1], &fraction),
@@ -169,6 +176,10 @@ impl Recipe {
         ] {
             ensure!(range.contains(&value), "`{key}` must be {meaning}, not {value:?}");
         }
+        ensure!(
+            self.pixel_range[0] != self.pixel_range[1],
+            "`pixel_range` must have two different ends"
+        );
         ensure!(
             self.validation < 1.0 || self.validation.fract() == 0.0,
             "`validation` must be a share below 1 or a whole number of samples, not {}",

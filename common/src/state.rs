@@ -7,7 +7,7 @@ use rayon::prelude::*;
 
 use crate::kernels::Kernels;
 use crate::network::Tile;
-use crate::optimizer::{Part, Update};
+use crate::optimizer::{Gradient, Part, Update};
 use crate::plan::Plan;
 use crate::tensor::{Line, Tensor};
 use crate::tree::{self, Node};
@@ -82,7 +82,7 @@ impl State {
                         stack.truncate(top);
                     }
                 }
-                update(stack)
+                update(stack[..].into())
             })
         })
     }
@@ -94,7 +94,7 @@ impl State {
         plan: &Plan,
         kernels: Kernels,
         loss: f64,
-        with_gradient: impl Fn(&Tile, &mut dyn FnMut(&[Line]) -> bool) -> bool + Sync,
+        with_gradient: impl Fn(&Tile, &mut dyn FnMut(Gradient) -> bool) -> bool + Sync,
     ) -> Result<(), Diverged> {
         let (network, update) = (&plan.network, Update::new(plan, self.step));
         let mut buffers = self.values.make_mut().chunks_mut(network.lines());

@@ -19,6 +19,9 @@ use crate::tree::{self, Node};
 /// The activations kept at once. A larger node is computed in groups of shards of this size.
 const GROUP_BYTES: usize = 16 << 20;
 
+/// Shuffled samples come from anywhere in memory, so each is asked for this much earlier.
+const SAMPLES_AHEAD: usize = 2;
+
 pub struct Trainer {
     plan: Plan,
     kernels: Kernels,
@@ -50,7 +53,7 @@ impl Trainer {
     pub fn new(plan: Plan, kernels: Kernels) -> Self {
         Self {
             kernels,
-            augmenter: Augmenter::new(&plan.recipe, plan.shape),
+            augmenter: Augmenter::new(&plan.recipe, plan.shape, plan.network.pixel_map()),
             shards: BTreeMap::new(),
             transposed: plan.network.layers[1..].iter().map(Transposed::new).collect(),
             blocks: Vec::new(),
@@ -90,7 +93,10 @@ impl Trainer {
     pub fn step(&mut self, state: &mut State) -> Result<(), Diverged> {
         let pending = self.propagate(&state.values, state.step, Node::root(self.plan.shards()));
         state.advance(&self.plan, self.kernels, pending.loss, |tile, update| {
-            self.with_gradient(&pending, tile, update)
+            match self.plan.recipe.batch_size {
+                1 => update(passes::lone_gradient(tile, &self.blocks[0])),
+                _ => self.with_gradient(&pending, tile, |sums| update(sums.into())),
+            }
         })
     }
 
@@ -140,15 +146,15 @@ impl Trainer {
         let fill = |index: usize, block: &mut Block| {
             let number = group.first() + (index / blocks_per_shard) as u32;
             let Shard { data, order, .. } = &shards[&number];
-            let mut chunks = order[plan.items(step, number)].chunks(MASK_BITS);
-            let items = chunks.nth(index % blocks_per_shard).unwrap_or_default();
-            block.fill(items.len(), |row, inputs| {
-                let item = items[row] as usize;
-                if let Some(&next) = items.get(row + 1) {
+            let items = plan.items(step, number);
+            let first = items.end.min(items.start + index % blocks_per_shard * MASK_BITS);
+            block.fill(*kernels, MASK_BITS.min(items.end - first), |row, inputs| {
+                let item = order[first + row] as usize;
+                if let Some(&next) = order.get(first + row + SAMPLES_AHEAD) {
                     data.prefetch(next as usize);
                 }
                 match &augmenter {
-                    None => data.write_inputs(*kernels, item, inputs),
+                    None => data.write_inputs(*kernels, plan.network.pixel_map(), item, inputs),
                     Some(augmenter) => {
                         let sample = item as u64 * u64::from(plan.shards()) + u64::from(number);
                         let random = Random::new(recipe.seed, Purpose::Augment, epoch, sample);
@@ -164,7 +170,13 @@ impl Trainer {
         blocks.par_chunks_mut(together).enumerate().for_each(|(chunk, blocks)| {
             (chunk * together..).zip(blocks.iter_mut()).for_each(|(i, block)| fill(i, block));
             passes::forward(*kernels, &plan.network, parameters, blocks);
-            passes::backward(*kernels, transposed, recipe.label_smoothing as f32, blocks);
+            passes::backward(
+                *kernels,
+                transposed,
+                recipe.activation,
+                recipe.label_smoothing as f32,
+                blocks,
+            );
         });
     }
 

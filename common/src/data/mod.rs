@@ -10,8 +10,12 @@ use crate::limits;
 use crate::random::{Purpose, Random};
 use crate::tensor::{Line, floats_mut};
 
-/// What a pixel's byte is multiplied by to become an input.
-pub(crate) const PIXEL_SCALE: f32 = 1.0 / 255.0;
+/// A pixel's byte becomes the input `byte * scale + offset`.
+#[derive(Clone, Copy)]
+pub(crate) struct PixelMap {
+    pub scale: f32,
+    pub offset: f32,
+}
 
 pub struct Data {
     pub train: Dataset,
@@ -120,15 +124,20 @@ impl Dataset {
     }
 
     /// Writes an image as a network's inputs.
-    pub(crate) fn write_inputs(&self, kernels: Kernels, index: usize, inputs: &mut [Line]) {
+    pub(crate) fn write_inputs(
+        &self,
+        kernels: Kernels,
+        map: PixelMap,
+        index: usize,
+        inputs: &mut [Line],
+    ) {
         fearless_simd::dispatch!(kernels.0, _ => {
             for (input, &pixel) in floats_mut(inputs).iter_mut().zip(self.image(index)) {
-                *input = f32::from(pixel) * PIXEL_SCALE;
+                *input = f32::from(pixel) * map.scale + map.offset;
             }
         });
     }
 
-    /// Shuffled samples come from anywhere in memory, so the next is asked for ahead of time.
     pub(crate) fn prefetch(&self, index: usize) {
         self.image(index).chunks(Line::BYTES).take(64).for_each(|line| prefetch(line.as_ptr()));
         prefetch(&self.labels[index]);

@@ -1,8 +1,10 @@
-//! Masks of non-zeros, and the activation that makes the zeros.
+//! Masks of non-zeros, and the activations that make the zeros.
 
 use fearless_simd::{Select, Simd, SimdBase, SimdMask, dispatch, f32x16};
 
-use super::{Kernels, MASK_BITS, load, store};
+use super::softmax::exp;
+use super::{Kernels, MASK_BITS, flush, load, store};
+use crate::recipe::Activation;
 use crate::tensor::Line;
 
 const LINES_PER_MASK: usize = MASK_BITS / Line::FLOATS;
@@ -13,24 +15,58 @@ impl Kernels {
         dispatch!(self.0, simd => map(simd, lines, masks, row, #[inline(always)] |_, value| value));
     }
 
-    /// Compare-and-select, since `max` differs between instruction sets. NaN stays NaN.
-    pub(crate) fn relu(self, lines: &mut [Line], masks: &mut [[u64; MASK_BITS]], row: usize) {
-        dispatch!(self.0, simd => map(simd, lines, masks, row, #[inline(always)] |_, value| {
-            value.simd_le(0.0).select(f32x16::splat(simd, 0.0), value)
-        }));
+    /// NaN stays NaN.
+    pub(crate) fn activate(
+        self,
+        activation: Activation,
+        lines: &mut [Line],
+        masks: &mut [[u64; MASK_BITS]],
+        row: usize,
+    ) {
+        dispatch!(self.0, simd => {
+            let (zero, one) = (f32x16::splat(simd, 0.0), f32x16::splat(simd, 1.0));
+            match activation {
+                // Compare-and-select, since `max` differs between instruction sets.
+                Activation::Relu => map(simd, lines, masks, row, #[inline(always)] |_, x| {
+                    x.simd_le(0.0).select(zero, x)
+                }),
+                Activation::Sigmoid => map(simd, lines, masks, row, #[inline(always)] |_, x| {
+                    let small = exp(simd, -x.abs());
+                    x.simd_lt(0.0).select(small, one) / (one + small)
+                }),
+                Activation::Tanh => map(simd, lines, masks, row, #[inline(always)] |_, x| {
+                    let small = exp(simd, x.abs() * -2.0);
+                    x.simd_lt(0.0).select(small - one, one - small) / (one + small)
+                }),
+            }
+        });
     }
 
-    /// Zeroes the deltas whose `activations` ReLU has zeroed.
-    pub(crate) fn relu_backward(
+    /// Multiplies the deltas by the activation's slope, which follows from its `outputs`.
+    pub(crate) fn activate_backward(
         self,
-        activations: &[Line],
+        activation: Activation,
+        outputs: &[Line],
         deltas: &mut [Line],
         masks: &mut [[u64; MASK_BITS]],
         row: usize,
     ) {
-        dispatch!(self.0, simd => map(simd, deltas, masks, row, #[inline(always)] |index, delta| {
-            load(simd, &activations[index]).simd_eq(0.0).select(f32x16::splat(simd, 0.0), delta)
-        }));
+        dispatch!(self.0, simd => {
+            let (zero, one) = (f32x16::splat(simd, 0.0), f32x16::splat(simd, 1.0));
+            match activation {
+                Activation::Relu => map(simd, deltas, masks, row, #[inline(always)] |index, delta| {
+                    load(simd, &outputs[index]).simd_eq(0.0).select(zero, delta)
+                }),
+                Activation::Sigmoid => map(simd, deltas, masks, row, #[inline(always)] |index, delta| {
+                    let y = load(simd, &outputs[index]);
+                    flush(simd, delta * (y * (one - y)))
+                }),
+                Activation::Tanh => map(simd, deltas, masks, row, #[inline(always)] |index, delta| {
+                    let y = load(simd, &outputs[index]);
+                    flush(simd, delta * (one - y * y))
+                }),
+            }
+        });
     }
 }
 
@@ -53,8 +89,18 @@ fn map<S: Simd>(
     }
 }
 
-/// Turns the masks of 64 rows into those of 64 columns, by swapping ever smaller squares.
-pub(crate) fn transpose_bits(masks: &mut [u64; MASK_BITS]) {
+impl Kernels {
+    /// Turns each 64 masks of rows into 64 masks of columns.
+    pub(crate) fn transpose_masks(self, squares: &mut [[u64; MASK_BITS]]) {
+        dispatch!(self.0, _ => for masks in squares {
+            transpose_bits(masks);
+        });
+    }
+}
+
+/// Swaps ever smaller squares.
+#[inline(always)]
+fn transpose_bits(masks: &mut [u64; MASK_BITS]) {
     #[inline(always)]
     fn swap_squares<const SIDE: usize>(masks: &mut [u64; MASK_BITS]) {
         let low_halves = u64::MAX / ((1 << SIDE) + 1);
@@ -85,7 +131,7 @@ mod tests {
             let mut lines = [Line::ZERO; 5];
             lines[4].0[..4].copy_from_slice(&[-1.0, -0.0, 2.0, f32::NAN]);
             let mut masks = [[u64::MAX; MASK_BITS]; 2];
-            kernels.relu(&mut lines, &mut masks, 7);
+            kernels.activate(Activation::Relu, &mut lines, &mut masks, 7);
             assert_eq!(lines[4].0[..3].iter().map(|v| v.to_bits()).sum::<u32>(), 2f32.to_bits());
             assert_eq!((masks[0][7], masks[1][7]), (0, 0b1100), "{kernels:?}");
         }

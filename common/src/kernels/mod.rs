@@ -7,9 +7,8 @@ mod multiply;
 mod softmax;
 mod transpose;
 
-use fearless_simd::{Level, Simd, SimdBase, f32x16};
+use fearless_simd::{Level, Select, Simd, SimdBase, f32x16};
 
-pub(crate) use masks::transpose_bits;
 pub(crate) use multiply::{Product, Sparse, Start};
 
 use crate::tensor::Line;
@@ -71,6 +70,13 @@ pub(crate) fn load<S: Simd>(simd: S, line: &Line) -> f32x16<S> {
 #[inline(always)]
 pub(crate) fn store<S: Simd>(vector: f32x16<S>) -> Line {
     Line(vector.to_array())
+}
+
+/// Makes tiny values and -0 into +0. What decays would else turn subnormal, which is slow, and the
+/// sign of a zero depends on which zeros a kernel skipped.
+#[inline(always)]
+pub(crate) fn flush<S: Simd>(simd: S, value: f32x16<S>) -> f32x16<S> {
+    value.abs().simd_lt(1e-30).select(f32x16::splat(simd, 0.0), value)
 }
 
 /// Asks for the cache line at `address`, which may be any address at all.

@@ -2,13 +2,23 @@
 //!
 //! For each row of the left operand it walks a mask of non-zeros, broadcasts the value, and
 //! multiply-adds one row of the right operand, which is small enough for the first-level cache.
+//!
+//! A few rows can walk the union of their masks together. That multiplies some zeros, which changes
+//! no bit, but it shares the loads and keeps more sums in flight. It pays for narrow outputs, for
+//! dense operands, and for neighbouring pixels, which tend to be lit together.
 
 #![allow(unsafe_code)]
 
+use std::ops::Range;
+
 use fearless_simd::{Simd, SimdBase, SimdFloat, dispatch, f32x16};
 
-use super::{Kernels, MASK_BITS, PANEL_LINES, load, store};
+use super::{Kernels, MASK_BITS, load, prefetch, store};
 use crate::tensor::Line;
+
+/// Starting and ending a walk costs about as much as this many steps of it. Mostly that is the
+/// loop's exit, which cannot be predicted.
+const WALK_COST: usize = 8;
 
 /// `out = start + left x right + addends[0] + addends[1] + ...`, added in this order.
 pub struct Product<'a> {
@@ -17,7 +27,9 @@ pub struct Product<'a> {
     /// (depth, width), with rows `right_stride` lines apart.
     pub right: &'a [Line],
     pub right_stride: usize,
-    /// In lines, at most [`PANEL_LINES`].
+    /// The next product's `right`, to be fetched meanwhile. Empty if all is in a near cache already.
+    pub next_right: &'a [Line],
+    /// In lines, at most [`super::PANEL_LINES`].
     pub width: usize,
     pub start: Start<'a>,
     /// Any number of (rows, width) matrices without gaps.
@@ -27,15 +39,15 @@ pub struct Product<'a> {
     pub out_stride: usize,
 }
 
-/// A matrix of up to 64 columns. Bit `k` of `masks[r]` says that the value at
-/// `r * row_stride + k * column_stride` is not zero.
+/// A matrix of up to 64 columns. If bit `k` of `masks[r]` is clear, its value in row `r` and column
+/// `k` is zero. That value lies at `r * stride + k`, or if transposed at `k * stride + r`.
 #[derive(Clone, Copy)]
 pub struct Sparse<'a> {
     pub masks: &'a [u64],
     pub depth: usize,
     pub values: &'a [f32],
-    pub row_stride: usize,
-    pub column_stride: usize,
+    pub stride: usize,
+    pub is_transposed: bool,
 }
 
 /// The value from which each chain of multiply-adds starts.
@@ -49,80 +61,178 @@ pub enum Start<'a> {
 }
 
 impl Kernels {
-    pub(crate) fn multiply(self, product: Product) {
+    pub(crate) fn multiply(self, mut product: Product) {
+        // The rows that walk together fill the pipelines: with 8 lines of sums where a line is one
+        // register, and else with 4.
         match product.width {
-            1 => self.multiply_lines::<1>(product),
-            2 => self.multiply_lines::<2>(product),
-            3 => self.multiply_lines::<3>(product),
-            4 => self.multiply_lines::<4>(product),
-            5 => self.multiply_lines::<5>(product),
-            6 => self.multiply_lines::<6>(product),
-            7 => self.multiply_lines::<7>(product),
+            1 => self.multiply_lines::<1, 8, 4>(&mut product),
+            2 => self.multiply_lines::<2, 4, 2>(&mut product),
+            3 => self.multiply_lines::<3, 3, 2>(&mut product),
+            4 => self.multiply_lines::<4, 2, 1>(&mut product),
+            5 => self.multiply_lines::<5, 2, 1>(&mut product),
+            6 => self.multiply_lines::<6, 2, 1>(&mut product),
+            7 => self.multiply_lines::<7, 2, 1>(&mut product),
             width => unreachable!("a panel of {width} lines"),
         }
     }
 
-    fn multiply_lines<const WIDTH: usize>(self, product: Product) {
-        dispatch!(self.0, simd => multiply::<_, WIDTH>(simd, product));
+    fn multiply_lines<const WIDTH: usize, const MANY: usize, const FEW: usize>(
+        self,
+        product: &mut Product,
+    ) {
+        let grouped = dispatch!(self.0, simd => match has_line_registers(simd) {
+            true => walk_together::<_, WIDTH, MANY>(simd, product, 8),
+            false => walk_together::<_, WIDTH, FEW>(simd, product, 4),
+        });
+        let rest = grouped..product.left.masks.len();
+        if !rest.is_empty() {
+            dispatch!(self.0, simd => walk::<_, WIDTH, 1>(simd, product, rest));
+        }
+    }
+}
+
+fn has_line_registers<S: Simd>(_: S) -> bool {
+    size_of::<S::f32s>() == Line::BYTES
+}
+
+/// Does whole groups of `ROWS` rows, if that is cheaper than single ones. Returns the rows done.
+#[inline(always)]
+fn walk_together<S: Simd, const WIDTH: usize, const ROWS: usize>(
+    simd: S,
+    product: &mut Product,
+    lines_in_flight: usize,
+) -> usize {
+    let (groups, _) = product.left.masks.as_chunks::<ROWS>();
+    let in_depth = product.left.in_depth();
+    let steps = |mask: u64| (mask & in_depth).count_ones() as usize;
+    let is_cheaper = || {
+        let alone: usize = groups.as_flattened().iter().map(|&mask| steps(mask) + WALK_COST).sum();
+        let together: usize = groups.iter().map(|masks| steps(union(masks))).sum();
+        together * ROWS * WIDTH < (alone - groups.len() * WALK_COST) * lines_in_flight
+    };
+    if ROWS * WIDTH > lines_in_flight && (ROWS == 1 || !is_cheaper()) {
+        return 0;
+    }
+    walk::<S, WIDTH, ROWS>(simd, product, 0..groups.len() * ROWS);
+    groups.len() * ROWS
+}
+
+#[inline(always)]
+fn walk<S: Simd, const WIDTH: usize, const ROWS: usize>(
+    simd: S,
+    product: &mut Product,
+    rows: Range<usize>,
+) {
+    // Two copies, so that each knows which of its strides is 1.
+    match product.left {
+        Sparse { is_transposed: true, stride, .. } => {
+            walk_strided::<S, WIDTH, ROWS, true>(simd, product, rows, (1, stride))
+        }
+        Sparse { stride, .. } => {
+            walk_strided::<S, WIDTH, ROWS, false>(simd, product, rows, (stride, 1))
+        }
     }
 }
 
 #[inline(always)]
-fn multiply<S: Simd, const WIDTH: usize>(simd: S, product: Product) {
-    let Product { left, right, right_stride, start, addends, out, out_stride, .. } = product;
-    let rows = left.masks.len();
-    assert!(left.depth <= MASK_BITS);
-    if rows > 0 && left.depth > 0 {
+#[allow(clippy::needless_range_loop, reason = "plain indices keep the sums in registers")]
+fn walk_strided<S: Simd, const WIDTH: usize, const ROWS: usize, const TRANSPOSED: bool>(
+    simd: S,
+    product: &mut Product,
+    rows: Range<usize>,
+    (row_stride, column_stride): (usize, usize),
+) {
+    let Product { left, right, right_stride, next_right, start, addends, out_stride, .. } =
+        *product;
+    let (out, in_depth) = (&mut *product.out, left.in_depth());
+    if !rows.is_empty() && left.depth > 0 {
         let last = left.depth - 1;
-        assert!((rows - 1) * left.row_stride + last * left.column_stride < left.values.len());
+        assert!((rows.end - 1) * row_stride + last * column_stride < left.values.len());
         assert!(last * right_stride + WIDTH <= right.len());
     }
-    let in_depth = u64::MAX.unbounded_shr((MASK_BITS - left.depth) as u32);
 
-    for (row, &mask) in left.masks.iter().enumerate() {
-        let out = &mut out[row * out_stride..][..WIDTH];
-        let first = match start {
-            Start::Zero => &[Line::ZERO; PANEL_LINES][..WIDTH],
-            Start::Row(lines) => &lines[..WIDTH],
-            Start::Out => out,
-        };
-        let mut sums = [f32x16::splat(simd, 0.0); WIDTH];
-        for line in 0..WIDTH {
-            sums[line] = load(simd, &first[line]);
+    for (top, masks) in rows.clone().step_by(ROWS).zip(left.masks[rows].as_chunks::<ROWS>().0) {
+        let mut sums = [[f32x16::splat(simd, 0.0); WIDTH]; ROWS];
+        for row in 0..ROWS {
+            let first = match start {
+                Start::Zero => break,
+                Start::Row(lines) => &lines[..WIDTH],
+                Start::Out => &out[(top + row) * out_stride..][..WIDTH],
+            };
+            for line in 0..WIDTH {
+                sums[row][line] = load(simd, &first[line]);
+            }
         }
 
-        let values = left.values.as_ptr().wrapping_add(row * left.row_stride);
-        let mut mask = mask & in_depth;
+        // The hardware cannot foresee a walk.
+        if !next_right.is_empty() {
+            for row in top..top + ROWS {
+                if TRANSPOSED {
+                    // Each 16 rows fetch the 64 lines that hold the next 16.
+                    let next = left.values.as_ptr().wrapping_add(row + Line::FLOATS);
+                    let columns = row % Line::FLOATS * 4..;
+                    columns.take(4).for_each(|k| prefetch(next.wrapping_add(k * column_stride)));
+                }
+                if row < MASK_BITS {
+                    let next = next_right.as_ptr().wrapping_add(row * right_stride);
+                    (0..WIDTH).for_each(|line| prefetch(next.wrapping_add(line)));
+                }
+            }
+        }
+
+        let values = left.values.as_ptr().wrapping_add(top * row_stride);
+        let mut mask = union(masks) & in_depth;
         while mask != 0 {
             let k = mask.trailing_zeros() as usize;
             mask &= mask - 1;
-            // SAFETY: `row < rows` and `k < depth`, for which the assertions above checked both.
-            let (value, lines) = unsafe {
-                let lines = right.as_ptr().add(k * right_stride).cast::<[Line; WIDTH]>();
-                (*values.add(k * left.column_stride), &*lines)
-            };
-            let value = f32x16::splat(simd, value);
-            for line in 0..WIDTH {
-                sums[line] = value.mul_add_precise(load(simd, &lines[line]), sums[line]);
+            // SAFETY: `k < depth`, for which the second assertion above has checked the lines.
+            let lines = unsafe { &*right.as_ptr().add(k * right_stride).cast::<[Line; WIDTH]>() };
+            for row in 0..ROWS {
+                // SAFETY: likewise, by the first assertion, since `top + row < rows.end`.
+                let value = unsafe { *values.add(row * row_stride + k * column_stride) };
+                let value = f32x16::splat(simd, value);
+                for line in 0..WIDTH {
+                    sums[row][line] =
+                        value.mul_add_precise(load(simd, &lines[line]), sums[row][line]);
+                }
             }
         }
 
-        let mut offset = row * WIDTH;
-        while let Some(addend) = addends.get(offset..offset + WIDTH) {
-            for line in 0..WIDTH {
-                sums[line] += load(simd, &addend[line]);
+        let mut offset = top * WIDTH;
+        while let Some(addend) = addends.get(offset..offset + ROWS * WIDTH) {
+            for row in 0..ROWS {
+                for line in 0..WIDTH {
+                    sums[row][line] += load(simd, &addend[row * WIDTH + line]);
+                }
             }
-            offset += rows * WIDTH;
+            offset += left.masks.len() * WIDTH;
         }
-        for line in 0..WIDTH {
-            out[line] = store(sums[line]);
+        for row in 0..ROWS {
+            let out = &mut out[(top + row) * out_stride..][..WIDTH];
+            for line in 0..WIDTH {
+                out[line] = store(sums[row][line]);
+            }
         }
     }
+}
+
+impl Sparse<'_> {
+    #[inline(always)]
+    fn in_depth(&self) -> u64 {
+        assert!(self.depth <= MASK_BITS);
+        u64::MAX.unbounded_shr((MASK_BITS - self.depth) as u32)
+    }
+}
+
+#[inline(always)]
+fn union(masks: &[u64]) -> u64 {
+    masks.iter().fold(0, |all, mask| all | mask)
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::kernels::PANEL_LINES;
     use crate::random::{Purpose, Random};
     use crate::tensor::floats;
 
@@ -132,9 +242,15 @@ mod tests {
         let mut lines = |count: usize| -> Vec<Line> {
             (0..count).map(|_| Line(std::array::from_fn(|_| random.symmetric(1.0)))).collect()
         };
-        for (rows, depth) in [(1, 0), (1, 1), (3, 63), (65, 64)] {
+        // Rows walk alone where few values are above the floor, and else together.
+        for (rows, depth, floor) in
+            [(1, 0, 0.0), (1, 1, -1.0), (3, 63, 0.0), (65, 64, 0.7), (23, 64, -1.0)]
+        {
             for width in 1..=PANEL_LINES {
-                let left: Vec<f32> = floats(&lines(rows * 4)).iter().map(|v| v.max(0.0)).collect();
+                let left: Vec<f32> = floats(&lines(rows * 4))
+                    .iter()
+                    .map(|&v| if v > floor { v } else { 0.0 })
+                    .collect();
                 let masks: Vec<u64> = (left.chunks(64))
                     .map(|row| (0..64).map(|k| u64::from(row[k] != 0.0) << k).sum())
                     .collect();
@@ -154,11 +270,12 @@ mod tests {
                             masks: &masks,
                             depth,
                             values: &left,
-                            row_stride: 64,
-                            column_stride: 1,
+                            stride: 64,
+                            is_transposed: false,
                         },
                         right: &right,
                         right_stride: 9,
+                        next_right: &right,
                         width,
                         start: Start::Row(&bias),
                         addends: &addends,

@@ -38,7 +38,7 @@ impl Kernels {
 
 /// e^x for x <= 0. Below -40 it is 0, which keeps slow subnormal numbers out of the gradients.
 #[inline(always)]
-fn exp<S: Simd>(simd: S, x: f32x16<S>) -> f32x16<S> {
+pub(super) fn exp<S: Simd>(simd: S, x: f32x16<S>) -> f32x16<S> {
     // ln 2 in two parts: the first has so few bits that its multiples are exact.
     const LN_2_HIGH: f32 = 355.0 / 512.0;
     const LN_2_LOW: f32 = (std::f64::consts::LN_2 - LN_2_HIGH as f64) as f32;

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::kernels::{MASK_BITS, Sparse, transpose_bits};
+use crate::kernels::{Kernels, MASK_BITS, Sparse};
 use crate::network::Network;
 use crate::tensor::{Line, floats};
 
@@ -39,11 +39,23 @@ impl Block {
         }
     }
 
+    pub fn lines(&self) -> usize {
+        self.activations.iter().chain(&self.deltas).map(|matrix| matrix.lines.len()).sum()
+    }
+
     /// Takes `rows` new samples. `write` fills in a row's inputs and returns its label.
-    pub fn fill(&mut self, rows: usize, mut write: impl FnMut(usize, &mut [Line]) -> u16) {
+    pub fn fill(
+        &mut self,
+        kernels: Kernels,
+        rows: usize,
+        mut write: impl FnMut(usize, &mut [Line]) -> u16,
+    ) {
         self.activations.iter_mut().chain(&mut self.deltas).for_each(|matrix| matrix.rows = rows);
         self.labels.clear();
-        self.activations[0].for_each_row(|lines, _, row| self.labels.push(write(row, lines)));
+        self.activations[0].for_each_row(|lines, masks, row| {
+            self.labels.push(write(row, lines));
+            kernels.mark(lines, masks, row);
+        });
     }
 }
 
@@ -74,13 +86,13 @@ impl Matrix {
             masks: &self.masks[first / MASK_BITS][..self.rows],
             depth: MASK_BITS.min(self.columns - first),
             values: &floats(&self.lines)[first..],
-            row_stride: self.stride * Line::FLOATS,
-            column_stride: 1,
+            stride: self.stride * Line::FLOATS,
+            is_transposed: false,
         }
     }
 
-    pub fn transpose_masks(&mut self) {
-        self.masks.iter_mut().for_each(transpose_bits);
+    pub fn transpose_masks(&mut self, kernels: Kernels) {
+        kernels.transpose_masks(&mut self.masks);
     }
 
     /// These columns as rows. The masks must have been transposed.
@@ -89,8 +101,8 @@ impl Matrix {
             values: &floats(&self.lines)[columns.start..],
             masks: &self.masks.as_flattened()[columns],
             depth: self.rows,
-            row_stride: 1,
-            column_stride: self.stride * Line::FLOATS,
+            stride: self.stride * Line::FLOATS,
+            is_transposed: true,
         }
     }
 }

@@ -2,10 +2,11 @@
 
 use std::cell::RefCell;
 
-use super::Block;
+use super::{Block, NEAR_LINES};
 use crate::kernels::{Kernels, Product, Sparse, Start};
 use crate::network::Tile;
-use crate::tensor::Line;
+use crate::optimizer::Gradient;
+use crate::tensor::{Line, floats};
 
 thread_local! {
     /// One partial sum for each level of the tree. Reusing it for every tile keeps it in the cache.
@@ -26,8 +27,13 @@ pub(crate) fn with_tile_gradient<T>(
 ) -> T {
     let len = tile.lines().len();
     let height = (blocks.len() / blocks_per_shard).ilog2() as usize;
+    let is_far = blocks.len() * blocks[0].lines() > NEAR_LINES;
     PARTIAL_SUMS.with_borrow_mut(|levels| {
         levels.resize(levels.len().max((height + 1) * len), Line::ZERO);
+        let mut rights = blocks
+            .iter()
+            .map(|block| &block.deltas[tile.layer].lines[tile.panel.column..])
+            .peekable();
         for (shard, blocks) in blocks.chunks(blocks_per_shard).enumerate() {
             let (left_siblings, out) = levels.split_at_mut(shard.trailing_ones() as usize * len);
             for (index, block) in blocks.iter().enumerate() {
@@ -38,7 +44,13 @@ pub(crate) fn with_tile_gradient<T>(
                         true => ones(inputs.rows),
                         false => inputs.transposed(tile.rows.clone()),
                     },
-                    right: &deltas.lines[tile.panel.column..],
+                    right: rights.next().unwrap_or_default(),
+                    next_right: rights
+                        .peek()
+                        .copied()
+                        .or(Some(&deltas.lines))
+                        .filter(|_| is_far)
+                        .unwrap_or_default(),
                     right_stride: deltas.stride,
                     width: tile.panel.width,
                     start: if index == 0 { Start::Zero } else { Start::Out },
@@ -52,7 +64,17 @@ pub(crate) fn with_tile_gradient<T>(
     })
 }
 
+/// The gradient of a block's only sample, which need not be written out.
+pub(crate) fn lone_gradient<'a>(tile: &Tile, block: &'a Block) -> Gradient<'a> {
+    let inputs = &block.activations[tile.layer];
+    let is_biases = tile.rows.start == inputs.columns;
+    Gradient {
+        factors: if is_biases { &[1.0] } else { &floats(inputs.row(0))[tile.rows.clone()] },
+        lines: &block.deltas[tile.layer].row(0)[tile.panel.column..][..tile.panel.width],
+    }
+}
+
 /// A bias is a weight whose input is always 1.
 fn ones(samples: usize) -> Sparse<'static> {
-    Sparse { masks: &[u64::MAX], depth: samples, values: &[1.0], row_stride: 0, column_stride: 0 }
+    Sparse { masks: &[u64::MAX], depth: samples, values: &[1.0], stride: 0, is_transposed: true }
 }

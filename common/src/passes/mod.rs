@@ -9,14 +9,18 @@ mod gradient;
 use rayon::prelude::*;
 
 pub(crate) use block::{Block, Matrix};
-pub(crate) use gradient::with_tile_gradient;
+pub(crate) use gradient::{lone_gradient, with_tile_gradient};
 
 use crate::kernels::{Kernels, MASK_BITS, Product, Start};
 use crate::network::{Layer, Network};
+use crate::recipe::Activation;
 use crate::tensor::Line;
 
 /// How many blocks go through a layer together.
 pub(crate) const BLOCKS_TOGETHER: usize = 2;
+
+/// About what a second-level cache holds. Prefetching pays only for more than this.
+const NEAR_LINES: usize = (1 << 20) / Line::BYTES;
 
 /// Fills every block's activations from its inputs. The last ones are the logits.
 pub(crate) fn forward(
@@ -25,9 +29,6 @@ pub(crate) fn forward(
     parameters: &[Line],
     blocks: &mut [Block],
 ) {
-    for block in blocks.iter_mut() {
-        block.activations[0].for_each_row(|lines, masks, row| kernels.mark(lines, masks, row));
-    }
     for (index, layer) in network.layers.iter().enumerate() {
         apply(kernels, layer, parameters, blocks, |block| {
             let (before, after) = block.activations.split_at_mut(index + 1);
@@ -36,7 +37,9 @@ pub(crate) fn forward(
         if index + 1 < network.layers.len() {
             for block in blocks.iter_mut() {
                 let outputs = &mut block.activations[index + 1];
-                outputs.for_each_row(|lines, masks, row| kernels.relu(lines, masks, row));
+                outputs.for_each_row(|lines, masks, row| {
+                    kernels.activate(network.activation, lines, masks, row)
+                });
             }
         }
     }
@@ -46,6 +49,7 @@ pub(crate) fn forward(
 pub(crate) fn backward(
     kernels: Kernels,
     transposed: &[Transposed],
+    activation: Activation,
     smoothing: f32,
     blocks: &mut [Block],
 ) {
@@ -65,12 +69,20 @@ pub(crate) fn backward(
         });
         for Block { activations, deltas, .. } in blocks.iter_mut() {
             deltas[index].for_each_row(|lines, masks, row| {
-                kernels.relu_backward(activations[index + 1].row(row), lines, masks, row);
+                kernels.activate_backward(
+                    activation,
+                    activations[index + 1].row(row),
+                    lines,
+                    masks,
+                    row,
+                );
             });
         }
     }
     for block in blocks {
-        block.activations[..=transposed.len()].iter_mut().for_each(Matrix::transpose_masks);
+        block.activations[..=transposed.len()]
+            .iter_mut()
+            .for_each(|matrix| matrix.transpose_masks(kernels));
     }
 }
 
@@ -118,15 +130,19 @@ fn apply(
     blocks: &mut [Block],
     inputs_and_outputs: impl Fn(&mut Block) -> (&Matrix, &mut Matrix),
 ) {
+    let is_far = parameters.len() > NEAR_LINES;
     for panel in &layer.panels {
         let biases = &parameters[panel.row(layer.inputs)..];
         for first in (0..layer.inputs).step_by(MASK_BITS) {
+            let next = panel.row(layer.inputs.min(first + MASK_BITS));
+            let mut next_right = if is_far { &parameters[next..] } else { &[] };
             for block in blocks.iter_mut() {
                 let (inputs, outputs) = inputs_and_outputs(block);
                 kernels.multiply(Product {
                     left: inputs.columns_from(first),
                     right: &parameters[panel.row(first)..],
                     right_stride: panel.width,
+                    next_right: std::mem::take(&mut next_right),
                     width: panel.width,
                     start: if first == 0 { Start::Row(biases) } else { Start::Out },
                     addends: &[],
