@@ -13,6 +13,8 @@ from pathlib import Path
 from workload import read_workload
 
 BENCH = Path(__file__).resolve().parent
+MNIST = BENCH.parent / "data" / "mnist"
+BINARY = BENCH.parent / "target" / "release" / "lockstep"
 
 # Otherwise glibc returns large temporaries to the kernel, and every step faults them in again.
 PEER_MALLOC = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 32)}
@@ -57,9 +59,9 @@ TWO_CORE_PEERS = [*(Contender(name, 2, script, form) for name, script, form in S
 CONTENDERS = [ONE_WORKER, *ONE_CORE_PEERS, DEFAULTS, TWO_WORKERS, SPREAD_ALL, *TWO_CORE_PEERS]
 
 
-def measure(contender: Contender, recipe: Path, binary: Path) -> Result:
+def measure(contender: Contender, recipe: Path, data: Path, binary: Path) -> Result:
     """Trains once, and returns the median time of an epoch and the final accuracy."""
-    events = [json.loads(line) for line in _run(contender, recipe, binary).splitlines()]
+    events = [json.loads(line) for line in _run(contender, recipe, data, binary).splitlines()]
     epochs = [event for event in events if event["event"] == "epoch"]
     expected = list(range(1, read_workload(recipe).epochs + 1))
     if (reported := [event["epoch"] for event in epochs]) != expected:
@@ -71,16 +73,16 @@ def measure(contender: Contender, recipe: Path, binary: Path) -> Result:
     return Result(seconds, epochs[-1]["test_accuracy"])
 
 
-def _run(contender: Contender, recipe: Path, binary: Path) -> str:
+def _run(contender: Contender, recipe: Path, data: Path, binary: Path) -> str:
     cores = sorted(os.sched_getaffinity(0))[: contender.cores]
     environment = dict(os.environ)
     # A new folder each time, or Lockstep would find the job finished.
     with tempfile.TemporaryDirectory() as out:
         if contender.script is None:
-            flags = [*contender.flags.split(), "--json", "--out", out]
+            flags = [*contender.flags.split(), "--data", str(data), "--json", "--out", out]
             command = [str(binary), "train", str(recipe), *flags]
         else:
-            command = [sys.executable, str(BENCH / contender.script), str(recipe)]
+            command = [sys.executable, str(BENCH / contender.script), str(recipe), str(data)]
             command += contender.flags.split()
             environment |= PEER_MALLOC | dict.fromkeys(PEER_THREAD_VARIABLES, str(len(cores)))
         process = subprocess.run(

@@ -18,14 +18,13 @@ from workload import Workload, read_workload
 Floats = NDArray[np.float32]
 Indices = NDArray[np.int64]
 
-MNIST = Path(__file__).resolve().parent.parent / "data" / "mnist"
 PIXELS = 784
 CLASSES = 10
 
 
 @dataclass(frozen=True)
 class Samples:
-    images: Floats  # (samples, PIXELS), 0 to 1
+    images: Floats  # (samples, PIXELS)
     labels: Indices  # (samples,)
 
 
@@ -37,10 +36,12 @@ class Job:
 
 
 def load_job() -> Job:
-    """Loads MNIST and the workload that the command line names."""
-    if len(sys.argv) < 2:
-        sys.exit(f"usage: {sys.argv[0]} WORKLOAD.toml")
-    job = Job(read_workload(Path(sys.argv[1])), _read_samples("train"), _read_samples("t10k"))
+    """Loads the workload and the data that the command line names."""
+    if len(sys.argv) < 3:
+        sys.exit(f"usage: {sys.argv[0]} WORKLOAD.toml IDX_FOLDER")
+    workload, folder = read_workload(Path(sys.argv[1])), Path(sys.argv[2])
+    train, test = (read_samples(folder, split, workload.pixel_range) for split in ("train", "t10k"))
+    job = Job(workload, train, test)
     # Whole batches let the peers keep fixed shapes, their fastest case.
     if len(job.train.labels) % job.workload.batch_size:
         sys.exit(f"batch_size must divide the {len(job.train.labels)} training samples")
@@ -86,11 +87,13 @@ def run_epochs(
             print(json.dumps({"event": "epoch", **fields}), flush=True)
 
 
-def _read_samples(prefix: str) -> Samples:
+def read_samples(folder: Path, prefix: str, pixel_range: tuple[float, float] = (0, 1)) -> Samples:
     def read(name: str, header_bytes: int) -> NDArray[np.uint8]:
-        content = gzip.decompress((MNIST / f"{prefix}-{name}-ubyte.gz").read_bytes())
+        content = gzip.decompress((folder / f"{prefix}-{name}-ubyte.gz").read_bytes())
         return np.frombuffer(content, np.uint8, offset=header_bytes)
 
     images = read("images-idx3", 16).reshape(-1, PIXELS).astype(np.float32)
-    images /= 255
+    black, white = pixel_range
+    images *= (white - black) / 255
+    images += black
     return Samples(images, read("labels-idx1", 8).astype(np.int64))

@@ -11,17 +11,6 @@ import optax
 from peer import Indices, initial_layers, load_job, run_epochs
 
 
-def forward(layers: Any, x: Any) -> Any:
-    for weight, bias in layers[:-1]:
-        x = jax.nn.relu(x @ weight.T + bias)
-    weight, bias = layers[-1]
-    return x @ weight.T + bias
-
-
-def loss(layers: Any, images: Any, labels: Any) -> Any:
-    return optax.softmax_cross_entropy_with_integer_labels(forward(layers, images), labels).mean()
-
-
 def main() -> None:
     jax.config.update("jax_platforms", "cpu")
     job = load_job()
@@ -33,6 +22,18 @@ def main() -> None:
     layers = [(jnp.asarray(w.T), jnp.asarray(b)) for w, b in initial_layers(job.workload)]
     state = layers, optimizer.init(layers)
 
+    activate = getattr(jax.nn, job.workload.activation)
+
+    def forward(layers: Any, x: Any) -> Any:
+        for weight, bias in layers[:-1]:
+            x = activate(x @ weight.T + bias)
+        weight, bias = layers[-1]
+        return x @ weight.T + bias
+
+    def loss(layers: Any, images: Any, labels: Any) -> Any:
+        logits = forward(layers, images)
+        return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
+
     # The data are arguments: captured, they would be compiled in as constants.
     def step(state: Any, images: Any, labels: Any, batch: Any) -> Any:
         layers, moments = state
@@ -41,14 +42,16 @@ def main() -> None:
         return optax.apply_updates(layers, updates), moments
 
     def epoch(state: Any, images: Any, labels: Any, batches: Any) -> Any:
-        return jax.lax.scan(lambda s, batch: (step(s, images, labels, batch), None), state, batches)[0]
+        return jax.lax.scan(
+            lambda s, batch: (step(s, images, labels, batch), None), state, batches
+        )[0]
 
     jitted_step, jitted_epoch = jax.jit(step, donate_argnums=0), jax.jit(epoch, donate_argnums=0)
     correct = jax.jit(lambda layers, x, labels: (forward(layers, x).argmax(1) == labels).sum())
 
     def train_epoch(batches: Indices) -> None:
         nonlocal state
-        if sys.argv[2:] == ["steps"]:
+        if sys.argv[3:] == ["steps"]:
             for batch in batches.astype(np.int32):
                 state = jitted_step(state, *train, batch)
         else:

@@ -4,6 +4,9 @@ import math
 from collections.abc import Callable
 
 import numpy as np
+from numpy.typing import NDArray
+from scipy.linalg.blas import sgemv, sger
+from scipy.special import expit
 
 from peer import PIXELS, Floats, Indices, initial_layers, load_job, run_epochs
 from workload import Workload
@@ -21,18 +24,32 @@ class Network:
         self.layer_gradients = _layer_views(self.gradient, arrays)
         self.outputs = self.buffers(workload.batch_size)
         self.deltas = self.buffers(workload.batch_size)
+        self.is_relu = workload.activation == "relu"
         self.rows = np.arange(workload.batch_size)
         self.ones = np.ones(workload.batch_size, np.float32)
 
     def buffers(self, samples: int) -> list[Floats]:
         return [np.empty((samples, len(bias)), np.float32) for _, bias in self.layers]
 
+    def activate(self, x: Floats) -> None:
+        if self.is_relu:
+            np.maximum(x, 0, out=x)
+        elif x.ndim == 1:
+            expit(x, out=x)  # One call beats four on a single sample; it is slower on a batch.
+        else:
+            np.exp(np.negative(x, out=x), out=x)
+            x += 1
+            np.reciprocal(x, out=x)
+
+    def slope(self, outputs: Floats) -> Floats | NDArray[np.bool_]:
+        return outputs > 0 if self.is_relu else outputs - np.square(outputs)
+
     def forward(self, x: Floats, outputs: list[Floats]) -> Floats:
         for (weight, bias), output in zip(self.layers, outputs, strict=True):
             x = np.matmul(x, weight, out=output)
             x += bias
             if output is not outputs[-1]:
-                np.maximum(x, 0, out=x)
+                self.activate(x)
         return x
 
     def backpropagate(self, images: Floats, labels: Indices, scale: float) -> None:
@@ -50,7 +67,7 @@ class Network:
             np.matmul(self.ones, delta, out=bias_gradient)
             if layer:
                 delta = np.matmul(delta, self.layers[layer][0].T, out=self.deltas[layer - 1])
-                delta *= inputs > 0
+                delta *= self.slope(inputs)
 
 
 def sgd(network: Network, workload: Workload) -> Callable[[Floats, Indices], None]:
@@ -58,6 +75,29 @@ def sgd(network: Network, workload: Workload) -> Callable[[Floats, Indices], Non
         # Scaling the ten logits' delta by the rate saves a pass over the gradient.
         network.backpropagate(images, labels, workload.learning_rate / workload.batch_size)
         network.parameters -= network.gradient
+
+    return step
+
+
+def online_sgd(network: Network, workload: Workload) -> Callable[[Floats, Indices], None]:
+    """For a batch of one: BLAS adds each outer product to the weights in place."""
+    layers = [(weight.T, bias) for weight, bias in network.layers]  # BLAS is column-major.
+
+    def step(images: Floats, labels: Indices) -> None:
+        outputs = [images[0]]
+        for weight, bias in layers:
+            if len(outputs) > 1:
+                network.activate(outputs[-1])
+            outputs.append(sgemv(1, weight, outputs[-1], 1, bias))
+        delta = np.exp(outputs[-1] - outputs[-1].max())
+        delta *= -workload.learning_rate / delta.sum()
+        delta[labels[0]] += workload.learning_rate
+        for layer in reversed(range(len(layers))):
+            (weight, bias), inputs = layers[layer], outputs[layer]
+            below = delta @ weight * network.slope(inputs) if layer else delta
+            sger(1, delta, inputs, a=weight, overwrite_a=True)
+            bias += delta
+            delta = below
 
     return step
 
@@ -92,7 +132,8 @@ def adam(network: Network, workload: Workload) -> Callable[[Floats, Indices], No
 def main() -> None:
     job = load_job()
     network = Network(job.workload)
-    step = (adam if job.workload.optimizer == "adam" else sgd)(network, job.workload)
+    plain = online_sgd if job.workload.batch_size == 1 else sgd
+    step = (adam if job.workload.optimizer == "adam" else plain)(network, job.workload)
     images = np.empty((job.workload.batch_size, PIXELS), np.float32)
     test_outputs = network.buffers(len(job.test.labels))
 

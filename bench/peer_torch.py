@@ -53,7 +53,8 @@ def _network(job: Job) -> nn.Module:
     for weight, bias in initial_layers(job.workload):
         linear = nn.Linear(weight.shape[0], weight.shape[1])
         linear.load_state_dict({"weight": torch.tensor(weight.T), "bias": torch.tensor(bias)})
-        modules += [linear, nn.ReLU(inplace=True)]
+        is_relu = job.workload.activation == "relu"
+        modules += [linear, nn.ReLU(inplace=True) if is_relu else nn.Sigmoid()]
     return nn.Sequential(*modules[:-1])
 
 

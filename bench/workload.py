@@ -12,6 +12,8 @@ class Workload:
     learning_rate: float
     batch_size: int
     epochs: int
+    activation: str = "relu"
+    pixel_range: tuple[float, float] = (0, 1)
 
 
 def read_workload(path: Path) -> Workload:
@@ -19,4 +21,6 @@ def read_workload(path: Path) -> Workload:
     workload = Workload(**tomllib.loads(path.read_text()))
     if workload.optimizer not in ("sgd", "adam"):
         raise ValueError(f"{path}: the peers implement sgd and adam, not {workload.optimizer}")
+    if workload.activation not in ("relu", "sigmoid"):
+        raise ValueError(f"{path}: the peers implement relu and sigmoid, not {workload.activation}")
     return workload

@@ -91,7 +91,13 @@ impl Coordinator {
             job.plan.shards()
         );
         let kernels = self.engine.kernels();
-        let settings = Settings { name, spread, min_workers: self.min_workers, kernels };
+        let settings = Settings {
+            name,
+            spread,
+            min_workers: self.min_workers,
+            workers_overlap: false,
+            kernels,
+        };
         let (open_status, shared_memory) = (self.open_status, self.engine.shared_memory());
         let options = Options { settings, listeners, open_status, credentials, shared_memory };
         let (handle, mut notices) = lockstep_coordinator::start(job, folder, options).await?;

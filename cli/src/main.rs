@@ -55,7 +55,10 @@ fn run(command: Command) -> Result<ExitCode> {
         Command::Train(_) => "warn,lockstep_coordinator::storage=info",
         _ => "warn,lockstep=info",
     });
-    let many_threads = || Builder::new_multi_thread().enable_all().build();
+    // Handing a step's messages from thread to thread costs more than it gains on a few cores.
+    let io_threads = flags::cores().div_ceil(4);
+    let many_threads =
+        || Builder::new_multi_thread().worker_threads(io_threads).enable_all().build();
     let one_thread = || Builder::new_current_thread().enable_all().build();
     match command {
         Command::Train(train) => return many_threads()?.block_on(train.run()),

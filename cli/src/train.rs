@@ -10,7 +10,7 @@ use clap::Args;
 use indicatif::{ProgressDrawTarget, ProgressStyle};
 use lockstep_common::limits;
 use lockstep_coordinator::{
-    Credentials, Epoch, Handle, JobFolder, Listeners, Notice, Options, Scores, Settings,
+    Credentials, Epoch, Handle, JobFolder, Listeners, Notice, Options, Scores, Settings, Spread,
 };
 use lockstep_proto::Token;
 use serde_json::json;
@@ -38,7 +38,7 @@ pub struct Train {
     #[arg(long, value_name = "N", value_parser = flags::count(limits::WORKERS))]
     workers: Option<usize>,
 
-    /// For each worker [default: the workers share the cores]
+    /// For each worker [default: every core, or under `--spread all` an equal part of them]
     #[arg(long, value_name = "T", value_parser = flags::count(limits::THREADS))]
     threads: Option<usize>,
 
@@ -85,7 +85,12 @@ impl Train {
         let cores = flags::cores();
         let workers =
             self.workers.unwrap_or(if job.plan.is_worth_splitting() { cores.min(2) } else { 1 });
-        let threads = self.threads.unwrap_or((cores / workers).max(1));
+        // Under `auto` one worker may end up with all the work, so it must be able to use every core.
+        let spread = self.job.spread();
+        let threads = self.threads.unwrap_or(match spread {
+            Spread::Auto => cores,
+            Spread::All => (cores / workers.min(job.plan.shards() as usize)).max(1),
+        });
         let (plan, model) = (job.plan.clone(), folder.model());
         let widths: Vec<_> = plan.network.widths().iter().map(usize::to_string).collect();
         terminal::note(&format!(
@@ -98,8 +103,14 @@ impl Train {
         let listeners = Listeners::bind((Ipv4Addr::LOCALHOST, 0).into(), None).await?;
         let (address, credentials) = (listeners.grpc_address()?, Credentials::generate()?);
         let token = credentials.token().clone();
-        let (spread, kernels) = (self.job.spread(), self.engine.kernels());
-        let settings = Settings { name, spread, min_workers: workers, kernels };
+        let kernels = self.engine.kernels();
+        let settings = Settings {
+            name,
+            spread,
+            min_workers: workers,
+            workers_overlap: 2 * threads > cores,
+            kernels,
+        };
         let shared_memory = self.engine.shared_memory();
         let options =
             Options { settings, listeners, open_status: false, credentials, shared_memory };

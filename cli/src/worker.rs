@@ -43,6 +43,8 @@ pub struct Worker {
 impl Worker {
     pub async fn run(self) -> Result<()> {
         let mut signals = StopSignals::catch()?;
+        #[cfg(target_os = "linux")]
+        stop_preempting();
         if self.exit_with_stdin {
             std::thread::spawn(|| {
                 let _ = std::io::copy(&mut std::io::stdin(), &mut std::io::sink());
@@ -62,5 +64,18 @@ impl Worker {
             join_timeout: Duration::from_secs(self.join_timeout.into()),
         };
         lockstep_worker::run(options, async move { _ = signals.next().await }).await
+    }
+}
+
+/// A worker that is woken by its order would else take the coordinator's core before the other
+/// workers' orders are out. Its share of the processor stays the same. New threads inherit this.
+#[cfg(target_os = "linux")]
+#[allow(unsafe_code)]
+fn stop_preempting() {
+    // SAFETY: zeros are a valid `sched_param`, and it outlives the call. Failing costs only speed.
+    unsafe {
+        if libc::sched_getscheduler(0) == libc::SCHED_OTHER {
+            libc::sched_setscheduler(0, libc::SCHED_BATCH, &std::mem::zeroed());
+        }
     }
 }

@@ -45,7 +45,7 @@ pub use random::{Purpose, Random};
 pub use recipe::Recipe;
 pub use self_check::self_check;
 pub use state::{Diverged, State, Sum};
-pub use tensor::{Line, Tensor};
+pub use tensor::{Line, PARALLEL_LINES, Tensor};
 pub use trainer::Trainer;
 pub use tree::Node;
 

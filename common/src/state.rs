@@ -9,7 +9,7 @@ use crate::kernels::Kernels;
 use crate::network::Tile;
 use crate::optimizer::{Gradient, Part, Update};
 use crate::plan::Plan;
-use crate::tensor::{Line, Tensor};
+use crate::tensor::{Line, PARALLEL_LINES, Tensor};
 use crate::tree::{self, Node};
 
 /// Enough to carry on from any step.
@@ -65,7 +65,7 @@ impl State {
             static PARTIAL_SUMS: RefCell<Vec<Line>> = const { RefCell::new(Vec::new()) };
         }
         let loss = tree::add_up(sums.iter().map(|sum| (sum.node, sum.loss)));
-        self.advance(plan, kernels, loss, |tile, update| {
+        self.advance(plan, kernels, loss, sums.len(), |tile, update| {
             PARTIAL_SUMS.with_borrow_mut(|stack| {
                 let len = tile.lines().len();
                 stack.clear();
@@ -88,12 +88,14 @@ impl State {
     }
 
     /// Takes one step, tile by tile in parallel. `with_gradient` passes a tile's gradient to the
-    /// function that it is given, so that the update finds it still in the cache.
+    /// function that it is given, so that the update finds it still in the cache. It costs about
+    /// as much as so many `passes` over the tile.
     pub(crate) fn advance(
         &mut self,
         plan: &Plan,
         kernels: Kernels,
         loss: f64,
+        passes: usize,
         with_gradient: impl Fn(&Tile, &mut dyn FnMut(Gradient) -> bool) -> bool + Sync,
     ) -> Result<(), Diverged> {
         let (network, update) = (&plan.network, Update::new(plan, self.step));
@@ -108,9 +110,12 @@ impl State {
                 second: next(&mut second),
             })
             .collect();
-        let finite = parts.into_par_iter().zip(&network.tiles).all(|(mut part, tile)| {
-            with_gradient(tile, &mut |gradient| update.apply(kernels, &mut part, gradient))
-        });
+        let per_thread = if network.lines() * passes > PARALLEL_LINES { 1 } else { usize::MAX };
+        let finite = parts.into_par_iter().zip(&network.tiles).with_min_len(per_thread).all(
+            |(mut part, tile)| {
+                with_gradient(tile, &mut |gradient| update.apply(kernels, &mut part, gradient))
+            },
+        );
 
         let positions = plan.positions(self.step);
         if positions.start == 0 {

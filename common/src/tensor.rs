@@ -21,6 +21,9 @@ impl Line {
     }
 }
 
+/// One pass over fewer lines than this is over before another thread could have helped.
+pub const PARALLEL_LINES: usize = 16 << 10;
+
 /// A shared buffer. Cloning copies nothing; writing copies only while a clone lives.
 #[derive(Clone)]
 pub struct Tensor {

@@ -92,12 +92,16 @@ impl Trainer {
     /// Takes one whole step, with the same bits as [`State::apply`] on any cover of sums.
     pub fn step(&mut self, state: &mut State) -> Result<(), Diverged> {
         let pending = self.propagate(&state.values, state.step, Node::root(self.plan.shards()));
-        state.advance(&self.plan, self.kernels, pending.loss, |tile, update| {
-            match self.plan.recipe.batch_size {
+        state.advance(
+            &self.plan,
+            self.kernels,
+            pending.loss,
+            self.plan.recipe.batch_size,
+            |tile, update| match self.plan.recipe.batch_size {
                 1 => update(passes::lone_gradient(tile, &self.blocks[0])),
                 _ => self.with_gradient(&pending, tile, |sums| update(sums.into())),
-            }
-        })
+            },
+        )
     }
 
     fn propagate(&mut self, parameters: &[Line], step: u64, node: Node) -> Pending {

@@ -7,8 +7,9 @@ use std::sync::Arc;
 use std::time::{Instant, SystemTime};
 
 use anyhow::{Context, Result};
-use lockstep_common::{Job, Kernels, Tensor, evaluate};
-use lockstep_proto::{Outbox, wire};
+use lockstep_common::{Job, Kernels, PARALLEL_LINES, Tensor, evaluate};
+use lockstep_proto::{Outbox, Payload, wire};
+use rayon::prelude::*;
 use tokio::sync::{mpsc, oneshot};
 
 use crate::machine::{
@@ -109,9 +110,10 @@ impl Driver {
         let mut inputs = Vec::new();
         loop {
             let now = self.started.elapsed();
-            for action in self.machine.act(now) {
+            let actions = self.machine.act(now);
+            for (payload, action) in self.payloads(&actions).into_iter().zip(actions) {
                 let is_last = matches!(action, Action::Announce(Notice::Stopped { .. }));
-                if self.perform(action).await.is_none() || is_last {
+                if self.perform(action, payload).await.is_none() || is_last {
                     return;
                 }
             }
@@ -141,12 +143,33 @@ impl Driver {
         self.machine.handle(self.started.elapsed(), event);
     }
 
+    /// Each action's tensor, ready to be sent. Large copies into shared memory are made in parallel.
+    fn payloads(&self, actions: &[Action]) -> Vec<Payload> {
+        let parts = |action| match action {
+            &Action::Send(id, _, ref tensor) => {
+                self.connections.get(&id).map(|(outbox, _)| (outbox, tensor))
+            }
+            _ => None,
+        };
+        let sends: Vec<_> = actions.iter().map(parts).collect();
+        let is_large = |(outbox, tensor): &(&Outbox, &Tensor)| {
+            outbox.is_shared() && tensor.len() > PARALLEL_LINES
+        };
+        let per_thread = if sends.iter().flatten().any(is_large) { 1 } else { usize::MAX };
+        let copy = |(outbox, tensor): (&Outbox, &Tensor)| outbox.copy(tensor.clone());
+        sends
+            .into_par_iter()
+            .with_min_len(per_thread)
+            .map(|send| send.map(copy).unwrap_or_default())
+            .collect()
+    }
+
     /// `None` if nobody is left to act for.
-    async fn perform(&mut self, action: Action) -> Option<()> {
+    async fn perform(&mut self, action: Action, payload: Payload) -> Option<()> {
         match action {
-            Action::Send(id, order, tensor) => {
-                let is_stuck = self.connections.get(&id).is_some_and(|(outbox, orders)| {
-                    orders.try_send(Outgoing::Order(order, outbox.copy(tensor))).is_err()
+            Action::Send(id, order, _) => {
+                let is_stuck = self.connections.get(&id).is_some_and(|(_, orders)| {
+                    orders.try_send(Outgoing::Order(order, payload)).is_err()
                 });
                 // Dropping the queue ends the session, which then reports the worker as gone.
                 if is_stuck {

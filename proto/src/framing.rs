@@ -36,6 +36,10 @@ pub struct Inbox {
 }
 
 impl Outbox {
+    pub fn is_shared(&self) -> bool {
+        self.slots.is_some()
+    }
+
     /// Lets `write` fill a tensor in the place from which it is sent.
     pub fn fill(&self, lines: usize, write: impl FnOnce(&mut [Line])) -> Payload {
         match self.slots.as_ref().and_then(|slots| slots.claim(lines)) {

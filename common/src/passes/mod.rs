@@ -14,7 +14,7 @@ pub(crate) use gradient::{lone_gradient, with_tile_gradient};
 use crate::kernels::{Kernels, MASK_BITS, Product, Start};
 use crate::network::{Layer, Network};
 use crate::recipe::Activation;
-use crate::tensor::Line;
+use crate::tensor::{Line, PARALLEL_LINES};
 
 /// How many blocks go through a layer together.
 pub(crate) const BLOCKS_TOGETHER: usize = 2;
@@ -103,7 +103,8 @@ impl Transposed {
         let panels: Vec<_> = (self.layer.panels.iter())
             .map_while(|to| Some((to, rest.split_off_mut(..to.width * (forward.outputs + 1))?)))
             .collect();
-        panels.into_par_iter().for_each(|(to, weights)| {
+        let per_thread = if self.layer.lines() > PARALLEL_LINES / 4 { 1 } else { usize::MAX };
+        panels.into_par_iter().with_min_len(per_thread).for_each(|(to, weights)| {
             for from in &forward.panels {
                 for to_line in 0..to.width {
                     let input = (to.column + to_line) * Line::FLOATS;

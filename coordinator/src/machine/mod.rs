@@ -73,6 +73,8 @@ pub struct Settings {
     pub spread: Spread,
     /// Holds back only the start.
     pub min_workers: usize,
+    /// Each worker uses all the cores that they have together, so `auto` begins with one of them.
+    pub workers_overlap: bool,
     pub kernels: Kernels,
 }
 
@@ -105,7 +107,7 @@ impl Machine {
             workers: Workers::new(),
             departed: VecDeque::new(),
             typical_speed: Speed::guess(&job.plan),
-            team: Team::new(settings.spread, &job.plan),
+            team: Team::new(&settings, &job.plan),
             placement: Placement::new(&job.plan),
             sums: Vec::new(),
             next_assignment: first_assignment,

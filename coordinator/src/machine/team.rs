@@ -9,7 +9,7 @@ use lockstep_common::Plan;
 use tracing::info;
 
 use super::speed::median;
-use super::{Time, WorkerId, Workers};
+use super::{Settings, Time, WorkerId, Workers};
 
 /// A team is judged on at least this much time and this many measurements.
 const WINDOW: Duration = Duration::from_millis(200);
@@ -51,14 +51,16 @@ struct Trial {
 }
 
 impl Team {
-    pub fn new(spread: Spread, plan: &Plan) -> Self {
-        let shards = plan.shards() as usize;
+    pub fn new(settings: &Settings, plan: &Plan) -> Self {
+        let (spread, shards) = (settings.spread, plan.shards() as usize);
         Self {
             spread,
             shards,
             ranking: Vec::new(),
             size: match spread {
-                Spread::Auto => 1 + usize::from(plan.is_worth_splitting()),
+                Spread::Auto => {
+                    1 + usize::from(plan.is_worth_splitting() && !settings.workers_overlap)
+                }
                 Spread::All => shards,
             },
             trial: None,

@@ -189,7 +189,13 @@ impl World {
         let from = stored
             .unwrap_or_else(|| Checkpoint { state: self.job.first_state(), history: [].into() });
         let (spread, kernels) = (self.spread, Kernels::vector());
-        let settings = Settings { name: "simulated".to_owned(), spread, min_workers: 1, kernels };
+        let settings = Settings {
+            name: "simulated".to_owned(),
+            spread,
+            min_workers: 1,
+            workers_overlap: false,
+            kernels,
+        };
         let machine = Machine::new(self.job.clone(), settings, from, self.now.as_nanos() as u64);
         let (started, connections) = (self.now, BTreeMap::new());
         self.coordinator =
