@@ -18,7 +18,7 @@ services:
       LOCKSTEP_HTTP: 0.0.0.0:7421
       # Safe only because the ports below are published on loopback alone.
       LOCKSTEP_OPEN_STATUS: "true"
-      LOCKSTEP_TOKEN_FILE: /token/token
+      LOCKSTEP_PUBLISH_TOKEN: /token/token
       LOCKSTEP_SHARED_MEMORY: /shared-memory
     ports:
       - 127.0.0.1:7420:7420

@@ -45,11 +45,11 @@ class Cluster:
 
     def job(self) -> Any:
         command = [str(BINARY), "status", "--json"]
-        while not (
-            out := subprocess.run(command, env=self.environment, capture_output=True).stdout
-        ):
+        for _ in range(1000):
+            if answer := subprocess.run(command, env=self.environment, capture_output=True).stdout:
+                return json.loads(answer)["jobs"][0]
             time.sleep(0.01)
-        return json.loads(out)["jobs"][0]
+        raise RuntimeError(f"the coordinator does not answer:\n{self.log.read_text()}")
 
     def stall(self, fault: Callable[[], object]) -> float:
         """The coordinator's longest gap between two updates, in the three epochs from now."""
@@ -60,6 +60,8 @@ class Cluster:
         before = len(stalls())
         fault()
         while len(stalls()) < before + 3:
+            if self.processes[0].poll() is not None:
+                raise RuntimeError(f"the coordinator has ended:\n{self.log.read_text()}")
             time.sleep(0.05)
         return max(stalls()[before:])
 
@@ -90,15 +92,13 @@ def one_round(cluster: Cluster) -> dict[str, float]:
     figures["Peak memory of a worker (MB)"] = peak_megabytes(first)
     figures["Peak memory of the coordinator (MB)"] = peak_megabytes(coordinator)
 
-    first.send_signal(signal.SIGSTOP)  # So that the restart's first status shows where it resumed.
     before = cluster.job()
+    first.kill()  # So that the restart's first status shows where it resumed.
     coordinator.kill()
     coordinator.wait()
     cluster.coordinator()
-    steps_lost = before["step"] - cluster.job()["step"]
-    figures["Work lost with the coordinator (s)"] = steps_lost * sum(
-        before["step_seconds"].values()
-    )
+    lost = (before["step"] - cluster.job()["step"]) * sum(before["step_seconds"].values())
+    figures["Work lost with the coordinator (s)"] = lost
     return figures
 
 

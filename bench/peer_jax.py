@@ -1,4 +1,4 @@
-"""The JAX peer: one jitted scan per epoch, or with the argument `steps` one jitted call per step."""
+"""The JAX peer: a jitted scan per epoch, or with the argument `steps` a jitted call per step."""
 
 import sys
 from typing import Any
@@ -42,9 +42,8 @@ def main() -> None:
         return optax.apply_updates(layers, updates), moments
 
     def epoch(state: Any, images: Any, labels: Any, batches: Any) -> Any:
-        return jax.lax.scan(
-            lambda s, batch: (step(s, images, labels, batch), None), state, batches
-        )[0]
+        state, _ = jax.lax.scan(lambda s, b: (step(s, images, labels, b), None), state, batches)
+        return state
 
     jitted_step, jitted_epoch = jax.jit(step, donate_argnums=0), jax.jit(epoch, donate_argnums=0)
     correct = jax.jit(lambda layers, x, labels: (forward(layers, x).argmax(1) == labels).sum())

@@ -61,7 +61,13 @@ def main() -> None:
         widths = process.stderr.split("): ")[1].split()[0].split("-")
         weights = [int(inputs) * int(outputs) for inputs, outputs in pairwise(widths)]
         flops = 2 * SAMPLES * (3 * sum(weights) - weights[0])
-        name = "{} x {} noise, {} classes".format(*size) if size else f"`{settings or ' '}`"
+        name = (
+            "{} x {} noise, {} classes".format(*size)
+            if size
+            else f"`{settings}`"
+            if settings
+            else "none"
+        )
         print(f"| {name} | {seconds:.3f} | {flops / seconds / 1e9:.0f} |", flush=True)
 
 

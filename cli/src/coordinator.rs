@@ -16,15 +16,13 @@ use crate::job::{JobFlags, Source};
 use crate::signals::StopSignals;
 use crate::terminal;
 
-/// In the state folder, while a job has not ended. The name carries the format's version.
-const UNFINISHED_JOB: &str = "unfinished-job.v1.json";
+/// In the state folder. The name carries the format's version.
+const LAST_JOB: &str = "last-job.v1.json";
 
 /// Run a job on whichever workers join, and answer status requests
 #[derive(Args)]
-#[command(
-    after_help = "If no job is named, it carries on with the state folder's unfinished one, \
-    or else trains `accurate`.\n\nExample:\n  lockstep coordinator quick --listen 0.0.0.0:7420"
-)]
+#[command(after_help = "If no job is named, it carries on with the state folder's last one, \
+    or else trains `accurate`.\n\nExample:\n  lockstep coordinator quick --listen 0.0.0.0:7420")]
 pub struct Coordinator {
     #[command(flatten)]
     job: JobFlags,
@@ -50,8 +48,8 @@ pub struct Coordinator {
     open_status: bool,
 
     /// Where to leave a copy of the token for workers [default: where this user's workers look]
-    #[arg(long, env = "LOCKSTEP_TOKEN_FILE", value_name = "FILE")]
-    token_file: Option<PathBuf>,
+    #[arg(long, env = "LOCKSTEP_PUBLISH_TOKEN", value_name = "FILE")]
+    publish_token: Option<PathBuf>,
 
     #[command(flatten)]
     engine: Engine,
@@ -62,20 +60,20 @@ impl Coordinator {
         let mut signals = StopSignals::catch()?;
         let state = StateFolder::open(&self.state)?;
         let listeners = Listeners::bind(resolve(&self.listen)?, Some(resolve(&self.http)?)).await?;
-        let (unfinished, spread) = (self.state.join(UNFINISHED_JOB), self.job.spread());
-        let source = named_or_unfinished(self.job.source, &unfinished)?;
+        let (last_job, spread) = (self.state.join(LAST_JOB), self.job.spread());
+        let source = named_or_last(self.job.source, &last_job)?;
         let (name, job) = source.load("accurate")?;
         let folder = state.job_folder(&job, self.job.fresh)?;
         let noted = serde_json::to_vec(&source).map_err(Into::into);
-        if let Err(error) = noted.and_then(|json| files::write(&unfinished, &json, Access::Usual)) {
+        if let Err(error) = noted.and_then(|json| files::write(&last_job, &json, Access::Usual)) {
             warn!("{error:#}");
         }
 
         let (grpc, http) = (listeners.grpc_address()?, listeners.http_address()?);
         let mut credentials = state.credentials()?;
         let own_token_file =
-            published_token_path(grpc.port()).filter(|_| self.token_file.is_none());
-        if let Some(file) = self.token_file {
+            published_token_path(grpc.port()).filter(|_| self.publish_token.is_none());
+        if let Some(file) = self.publish_token {
             credentials.publish(file)?;
         } else if let Some(Err(error)) =
             own_token_file.clone().map(|file| credentials.publish(file))
@@ -104,13 +102,10 @@ impl Coordinator {
         http.inspect(|http| info!("listening for gRPC on {grpc} and for HTTP on {http}"));
         tokio::spawn(async move {
             signals.next().await;
-            handle.stop().await;
+            handle.stop();
         });
 
         while let Some(notice) = notices.recv().await {
-            if let Notice::Done { .. } | Notice::Failed(_) = notice {
-                let _ = std::fs::remove_file(&unfinished);
-            }
             log(notice, epochs, &model);
         }
         own_token_file.map(std::fs::remove_file);
@@ -120,12 +115,13 @@ impl Coordinator {
 
 /// Compose restarts a coordinator whose variables have changed, as when a scaling command lacks
 /// the `RECIPE=` that the first one had. That must not replace the job.
-fn named_or_unfinished(named: Source, unfinished: &Path) -> Result<Source> {
-    if named != Source::default() || !unfinished.exists() {
+fn named_or_last(named: Source, last_job: &Path) -> Result<Source> {
+    if named != Source::default() || !last_job.exists() {
         return Ok(named);
     }
-    let stored = serde_json::from_slice(&files::read(unfinished, limits::RECIPE_BYTES)?);
-    stored.with_context(|| format!("{} is damaged; name the recipe", unfinished.display()))
+    info!("no job is named, so it is the state folder's last one");
+    let stored = serde_json::from_slice(&files::read(last_job, limits::RECIPE_BYTES)?);
+    stored.with_context(|| format!("{} is damaged; name the recipe", last_job.display()))
 }
 
 fn log(notice: Notice, epochs: u64, model: &Path) {
@@ -139,7 +135,7 @@ fn log(notice: Notice, epochs: u64, model: &Path) {
             info!("done: {}, fingerprint {fingerprint}", terminal::accuracies(&scores));
             info!("model: {}", model.display());
             info!(
-                "to train again, start with another recipe, with --set seed=1 or with --fresh; \
+                "to train again, start with another recipe or with --set seed=1; \
                  under Compose, set RECIPE or JOB_FLAGS in .env and run `docker compose up -d`"
             );
         }

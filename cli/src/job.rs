@@ -23,7 +23,7 @@ pub struct JobFlags {
     #[arg(long, env = "LOCKSTEP_SPREAD", default_value = "auto")]
     spread: SpreadChoice,
 
-    /// Train from the beginning, and move the folder's earlier results aside
+    /// Train a finished job again, or use a folder that holds another's results. Both are kept
     #[arg(long)]
     pub fresh: bool,
 }

@@ -1,5 +1,6 @@
 //! The `lockstep` command.
 
+mod children;
 mod coordinator;
 mod eval;
 mod flags;
@@ -55,6 +56,8 @@ fn run(command: Command) -> Result<ExitCode> {
         Command::Train(_) => "warn,lockstep_coordinator::storage=info",
         _ => "warn,lockstep=info",
     });
+    // Each worker takes a descriptor, and the usual soft limit is 256 or 1,024.
+    let _ = rlimit::increase_nofile_limit(u64::MAX);
     // Handing a step's messages from thread to thread costs more than it gains on a few cores.
     let io_threads = flags::cores().div_ceil(4);
     let many_threads =

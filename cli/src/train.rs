@@ -2,10 +2,11 @@
 
 use std::net::{Ipv4Addr, SocketAddr};
 use std::path::{Path, PathBuf};
-use std::process::{ExitCode, ExitStatus, Stdio};
+use std::pin::pin;
+use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, ensure};
 use clap::Args;
 use indicatif::{ProgressDrawTarget, ProgressStyle};
 use lockstep_common::limits;
@@ -14,10 +15,10 @@ use lockstep_coordinator::{
 };
 use lockstep_proto::Token;
 use serde_json::json;
-use tokio::process::{ChildStdin, Command};
+use tokio::process::Command;
 use tokio::sync::mpsc::Receiver;
-use tokio::task::JoinSet;
 
+use crate::children::Children;
 use crate::flags::{self, Engine};
 use crate::job::JobFlags;
 use crate::signals::StopSignals;
@@ -54,18 +55,8 @@ pub struct Train {
     engine: Engine,
 }
 
-/// The worker processes. Each ends when its pipe closes.
-#[derive(Default)]
-struct Children {
-    pipes: Vec<ChildStdin>,
-    exits: JoinSet<std::io::Result<ExitStatus>>,
-}
-
-struct Run {
-    handle: Handle,
-    notices: Receiver<Notice>,
-    children: Children,
-    signals: StopSignals,
+/// Prints what a job achieves.
+struct Report {
     began: Instant,
     epochs: u64,
     model: PathBuf,
@@ -124,12 +115,11 @@ impl Train {
         PROGRESS.set_length(plan.steps());
         PROGRESS.set_draw_target(ProgressDrawTarget::stderr());
         let epochs = plan.epochs_in(plan.steps());
-        let mut run =
-            Run { handle, notices, children, signals, began, epochs, model, json: self.json };
-        let result = run.follow().await;
+        let report = Report { began, epochs, model, json: self.json };
+        let result =
+            report.follow(&handle, notices, supervise(&handle, &mut children, signals)).await;
         PROGRESS.finish_and_clear();
-        run.children.pipes.clear();
-        run.children.exits.join_all().await;
+        children.end().await;
         result
     }
 
@@ -153,25 +143,19 @@ impl Train {
     }
 }
 
-impl Children {
-    fn spawn(&mut self, mut command: Command) -> Result<()> {
-        let child = command.stdin(Stdio::piped()).stdout(Stdio::null()).kill_on_drop(true).spawn();
-        let mut child = child.context("cannot start a worker process")?;
-        self.pipes.extend(child.stdin.take());
-        self.exits.spawn(async move { child.wait().await });
-        Ok(())
-    }
-}
-
-impl Run {
-    /// Reports until the job ends or is interrupted, and then stops the coordinator.
-    async fn follow(&mut self) -> Result<ExitCode> {
-        let mut ending = None;
-        let mut ticks = tokio::time::interval(PROGRESS_INTERVAL);
-        let mut is_resumable = true;
+impl Report {
+    /// Reports until the job ends or `interruption` completes, and then stops the coordinator.
+    /// Nothing here may wait for the coordinator, which may be waiting for its notices to be read.
+    async fn follow(
+        &self,
+        handle: &Handle,
+        mut notices: Receiver<Notice>,
+        interruption: impl Future<Output = Result<ExitCode>>,
+    ) -> Result<ExitCode> {
+        let (mut interruption, mut ending, mut is_resumable) = (pin!(interruption), None, true);
         loop {
             let reason_to_stop = tokio::select! {
-                notice = self.notices.recv() => match notice.context("the coordinator has ended")? {
+                notice = notices.recv() => match notice.context("the coordinator has ended")? {
                     Notice::Stopped { saved_steps } => {
                         if is_resumable {
                             let resumes = format!("the same command resumes after step {saved_steps}");
@@ -189,18 +173,11 @@ impl Run {
                         Some(Err(anyhow!(reason)))
                     }
                 },
-                code = self.signals.next() => Some(Ok(ExitCode::from(code))),
-                Some(exit) = self.children.exits.join_next() => {
-                    self.check_workers(exit??).await.err().map(Err)
-                }
-                _ = ticks.tick(), if !PROGRESS.is_hidden() => {
-                    self.show_progress().await;
-                    None
-                }
+                reason = &mut interruption, if ending.is_none() => Some(reason),
             };
-            if reason_to_stop.is_some() {
-                ending = ending.or(reason_to_stop);
-                self.handle.stop().await;
+            if ending.is_none() && reason_to_stop.is_some() {
+                ending = reason_to_stop;
+                handle.stop();
             }
         }
     }
@@ -225,27 +202,33 @@ impl Run {
         );
         terminal::print(&if self.json { fields.to_string() } else { lines })
     }
+}
 
-    /// The job can do without a worker, but not without all, and it would not start without one.
-    async fn check_workers(&self, exit: ExitStatus) -> Result<()> {
-        let status = self.handle.status().await.unwrap_or_default();
-        let has_begun = status.jobs.iter().any(|job| job.state != "waiting")
-            || status.workers.iter().any(|worker| worker.samples > 0);
-        if status.jobs.iter().all(|job| job.step == job.steps) {
-            Ok(())
-        } else if self.children.exits.is_empty() {
-            Err(anyhow!("the last worker has ended ({exit})"))
-        } else if !has_begun {
-            Err(anyhow!("a worker ended before the job began ({exit})"))
-        } else {
-            Ok(())
-        }
-    }
-
-    async fn show_progress(&self) {
-        if let Some(job) = self.handle.status().await.and_then(|mut status| status.jobs.pop()) {
-            PROGRESS.set_position(job.step);
-            PROGRESS.set_message(crate::status::pace(&job).unwrap_or(job.reason));
+/// Shows the progress, and returns once a signal or the workers' end keeps the job from going on.
+async fn supervise(
+    handle: &Handle,
+    children: &mut Children,
+    mut signals: StopSignals,
+) -> Result<ExitCode> {
+    let mut ticks = tokio::time::interval(PROGRESS_INTERVAL);
+    loop {
+        tokio::select! {
+            code = signals.next() => return Ok(ExitCode::from(code)),
+            Some(exit) = children.next_exit() => {
+                let (exit, status) = (exit?, handle.status().await.unwrap_or_default());
+                let has_begun = status.jobs.iter().any(|job| job.state != "waiting" || job.step > 0);
+                if status.jobs.iter().any(|job| job.step < job.steps) {
+                    ensure!(!children.is_empty(), "the last worker has ended ({exit})");
+                    // The job can do without a worker, but it would not start without it.
+                    ensure!(has_begun, "a worker ended before the job began ({exit})");
+                }
+            }
+            _ = ticks.tick(), if !PROGRESS.is_hidden() => {
+                for job in handle.status().await.unwrap_or_default().jobs {
+                    PROGRESS.set_position(job.step);
+                    PROGRESS.set_message(crate::status::pace(&job).unwrap_or(job.reason));
+                }
+            }
         }
     }
 }

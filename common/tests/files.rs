@@ -78,7 +78,12 @@ fn a_bad_idx_file_gets_its_cause_named() {
 
 fn model() -> Model {
     let data = Data { train: Dataset::synthetic(9, 1), test: Dataset::synthetic(9, 2) };
-    let job = Job::new(Recipe::parse("hidden = [4]", &[]).unwrap(), data, None).unwrap();
+    let job = Job::new(
+        Recipe::parse("hidden = [4]\nactivation = 'tanh'\npixel_range = [-1, 0.3]", &[]).unwrap(),
+        data,
+        None,
+    )
+    .unwrap();
     job.model(&job.first_state())
 }
 
@@ -104,7 +109,8 @@ fn damage_never_panics_and_a_cut_never_passes() {
         Model::load(file.path()).is_ok()
     };
     let load_images = |bytes: &[u8]| read(("", bytes), ("", &labels()[..])).is_ok();
-    let readers: [(Vec<u8>, &dyn Fn(&[u8]) -> bool); 3] =
+    type Reader<'a> = &'a dyn Fn(&[u8]) -> bool;
+    let readers: [(Vec<u8>, Reader); 3] =
         [(saved, &load_model), (images(), &load_images), (gzip(&images()), &load_images)];
     for (whole, loads) in readers {
         assert!(loads(&whole));

@@ -3,28 +3,29 @@
 use std::path::Path;
 
 use lockstep_common::data::idx::{Split, read_folder};
-use lockstep_common::{Data, Job, Kernels, Line, Node, Recipe, State, Sum, recipe, self_check};
+use lockstep_common::{Data, Job, Kernels, Line, Node, Recipe, State, Sum, self_check};
 
-const GOLDEN: [(&str, &str, &str); 5] = [
-    ("", "steps=20 learning_rate=0.5", "95c3101fef67c5b8"),
+const GOLDEN: [(&str, &str); 7] = [
+    ("steps=20 learning_rate=0.5", "95c3101fef67c5b8"),
+    ("steps=5 hidden=[100] momentum=0.9 weight_decay=0.001 schedule=cosine", "fa34dbb54fd0b305"),
+    ("steps=3 hidden=[130,17,33] optimizer=adam batch_size=333 shards=2", "d3c9f8402d83f876"),
     (
-        "",
-        "steps=5 hidden=[100] momentum=0.9 weight_decay=0.001 schedule=cosine",
-        "fa34dbb54fd0b305",
+        "steps=3 hidden=[120,20] batch_size=130 label_smoothing=0.1 optimizer=adamw \
+         learning_rate=0.006 betas=[0.9,0.99] weight_decay=0.01 schedule=linear warmup=0.1 \
+         rotation=10 scale=0.1 shift=1",
+        "1b3c35fc791b18b6",
     ),
-    ("", "steps=3 hidden=[130,17,33] optimizer=adam batch_size=333 shards=2", "d3c9f8402d83f876"),
-    ("quick", "steps=3 hidden=[120,20] batch_size=130", "1b3c35fc791b18b6"),
-    ("accurate", "steps=3 hidden=[40] batch_size=130", "fefeb7547a2689e0"),
+    ("steps=3 hidden=[40] elastic_alpha=30 pixel_range=[-1,1]", "536474e290430095"),
+    ("steps=50 hidden=[200] activation=sigmoid pixel_range=[0.01,1] batch_size=1", "c273c42919b202eb"),
+    ("steps=3 hidden=[70,50] activation=tanh pixel_range=[0,255]", "a8d40f03f9363511"),
 ];
 
 /// On MNIST's test images, which load faster.
-fn job(built_in: &str, settings: &str) -> Job {
+fn job(settings: &str) -> Job {
     let mnist = Path::new(env!("CARGO_MANIFEST_DIR")).join("../data/mnist");
     let test = read_folder(&mnist, Split::Test).unwrap();
-    let text =
-        recipe::BUILT_IN.iter().find(|(name, _)| *name == built_in).map_or("", |found| found.1);
     let settings: Vec<String> = settings.split_whitespace().map(String::from).collect();
-    Job::new(Recipe::parse(text, &settings).unwrap(), Data { train: test.clone(), test }, None)
+    Job::new(Recipe::parse("", &settings).unwrap(), Data { train: test.clone(), test }, None)
         .unwrap()
 }
 
@@ -48,8 +49,8 @@ fn train_by_shard(job: &Job) -> State {
 #[test]
 fn fingerprints_are_golden_on_any_kernels_and_threads() {
     let mut wrong = Vec::new();
-    for (built_in, settings, golden) in GOLDEN {
-        let job = job(built_in, settings);
+    for (settings, golden) in GOLDEN {
+        let job = job(settings);
         let mut states = vec![train_by_shard(&job)];
         for (threads, kernels) in Kernels::available().into_iter().enumerate() {
             let pool = rayon::ThreadPoolBuilder::new().num_threads(threads + 1).build().unwrap();
@@ -70,7 +71,7 @@ fn the_self_check_is_golden() {
 
 #[test]
 fn a_batch_too_large_to_hold_at_once_gives_the_same_bits() {
-    let job = job("", "hidden=[300] batch_size=9000 shards=32 epochs=1");
+    let job = job("hidden=[300] batch_size=9000 shards=32 epochs=1");
     let alone = job.train_alone(Kernels::vector()).unwrap();
     assert_eq!(job.model(&alone), job.model(&train_by_shard(&job)));
 }
@@ -78,5 +79,5 @@ fn a_batch_too_large_to_hold_at_once_gives_the_same_bits() {
 /// Folders are named by it, so a change would orphan what users have stored.
 #[test]
 fn a_job_id_is_golden() {
-    assert_eq!(job("", "hidden=[3] seed=7").id, "2808bdf0ebe8");
+    assert_eq!(job("hidden=[3] seed=7").id, "2808bdf0ebe8");
 }

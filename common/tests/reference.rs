@@ -28,15 +28,19 @@ impl Plain {
         let batch = self.recipe.batch_size;
         let first = step % SAMPLES.div_ceil(batch) * batch;
         let (count, layers) = (batch.min(SAMPLES - first), self.layers(parameters));
-        let pixel = |(row, column)| f64::from(self.data.image(first + row)[column] as u8) / 255.0;
+        let [black, white] = self.recipe.pixel_range;
+        let pixel = |(row, column): (usize, usize)| {
+            black + (white - black) * f64::from(self.data.image(first + row)[column]) / 255.0
+        };
+        let [activate, slope]: [fn(f64) -> f64; 2] = match self.recipe.activation {
+            recipe::Activation::Relu => [|x| x.max(0.0), |y| f64::from(y > 0.0)],
+            recipe::Activation::Sigmoid => [|x| 1.0 / (1.0 + (-x).exp()), |y| y * (1.0 - y)],
+            recipe::Activation::Tanh => [f64::tanh, |y| 1.0 - y * y],
+        };
         let mut activations = vec![Array2::from_shape_fn((count, self.widths[0]), pixel)];
         for (index, (weights, biases)) in layers.iter().enumerate() {
             let sums = activations[index].dot(&weights.t()) + biases;
-            activations.push(if index + 1 < layers.len() {
-                sums.mapv(|v| v.max(0.0))
-            } else {
-                sums
-            });
+            activations.push(if index + 1 < layers.len() { sums.mapv(activate) } else { sums });
         }
 
         let exponentials = activations.pop().unwrap().exp();
@@ -52,7 +56,7 @@ impl Plain {
         for ((weights, _), inputs) in layers.iter().zip(&activations).rev() {
             let by_weights = deltas.t().dot(inputs);
             gradient.splice(..0, by_weights.iter().copied().chain(deltas.sum_axis(Axis(0))));
-            deltas = deltas.dot(weights) * inputs.mapv(|v| f64::from(v > 0.0));
+            deltas = deltas.dot(weights) * inputs.mapv(slope);
         }
         (loss, gradient.into())
     }
@@ -105,6 +109,8 @@ fn gradients_agree_with_finite_differences() {
     for settings in [
         "hidden=[]",
         "hidden=[17,5] label_smoothing=0.1",
+        "hidden=[17,5] activation=sigmoid pixel_range=[0.01,1]",
+        "hidden=[17,5] activation=tanh pixel_range=[-3,3]",
         "hidden=[113] batch_size=7",
         "hidden=[9,70,4] batch_size=200 shards=1",
     ] {
@@ -137,6 +143,7 @@ fn ten_steps_of_each_optimizer_agree_with_float64() {
         "optimizer=adam learning_rate=0.003 epsilon=1e-5 weight_decay=0.01",
         "optimizer=adamw learning_rate=0.003 epsilon=1e-5 weight_decay=0.5 betas=[0.8,0.9]",
         "learning_rate=0.1 batch_size=1 shards=1",
+        "optimizer=adam epsilon=1e-5 batch_size=1 shards=1 activation=sigmoid",
     ] {
         let (job, plain, start) = both(settings);
         let trained = widen(&job.model(&job.train_alone(Kernels::vector()).unwrap()).parameters);

@@ -70,6 +70,8 @@ impl Credentials {
         if rotate {
             token = with_new_secret(token.certificate_der())?;
             write_token(&file, &token)?;
+            // So that the new token works, and the old one does not, once this returns.
+            std::thread::sleep(2 * ROTATION_CHECK);
         }
         Ok(token)
     }
@@ -81,7 +83,10 @@ impl Credentials {
     /// Copies the token to a file now, and again whenever it is rotated.
     pub fn publish(&mut self, file: PathBuf) -> Result<()> {
         file.parent().map_or(Ok(()), |folder| files::create_folder(folder, Access::Owner))?;
-        write_token(&file, &self.token)?;
+        // A restart must not need room on the disk.
+        if !Token::read(&file).is_ok_and(|published| published == self.token) {
+            write_token(&file, &self.token)?;
+        }
         self.published_file = Some(file);
         Ok(())
     }

@@ -48,8 +48,9 @@ impl Handle {
     }
 
     /// Asks for a last checkpoint. [`Notice::Stopped`] follows.
-    pub async fn stop(&self) {
-        self.send(Input::Event(Event::Stop)).await;
+    pub fn stop(&self) {
+        let handle = self.clone();
+        tokio::spawn(async move { handle.send(Input::Event(Event::Stop)).await });
     }
 
     /// A coordinator that has stopped has no use for it.

@@ -48,15 +48,17 @@ impl StateFolder {
 }
 
 impl JobFolder {
-    /// With `fresh`, earlier results are moved aside. Without it, another job's are an error.
+    /// With `fresh`, this job's finished results or another job's are moved aside. Without it,
+    /// another job's are an error. An unfinished job is resumed either way.
     pub fn open(path: &Path, job: &Job, fresh: bool) -> Result<Self> {
         files::create_folder(path, Access::Usual)?;
         let folder = Self { _lock: lock(path)?, path: path.to_owned() };
         let stored_id = files::read(&path.join(JOB_ID), 64).unwrap_or_default();
         let is_this_job = stored_id.trim_ascii() == job.id.as_bytes();
         let has_results = folder.model().exists() || !folder.checkpoints().is_empty();
-        if has_results && fresh {
-            folder.move_aside()?;
+        if has_results && fresh && (!is_this_job || folder.model().exists()) {
+            // The id goes last: if this is cut short, what remains is still known to be that job's.
+            folder.move_aside(&[CHECKPOINTS, MODEL, RECIPE, JOB_ID])?;
         } else if has_results {
             ensure!(
                 is_this_job,
@@ -83,7 +85,10 @@ impl JobFolder {
     /// The newest whole checkpoint, or the job's beginning.
     pub(crate) fn resume(&self, job: &Job) -> Result<Checkpoint> {
         for path in self.checkpoints() {
-            match checkpoint::decode(job, &files::read(&path, limits::CHECKPOINT_BYTES)?) {
+            // Being locked out is no damage, and falling back would not help.
+            File::open(&path).with_context(|| format!("cannot read {}", path.display()))?;
+            let bytes = files::read(&path, limits::CHECKPOINT_BYTES).unwrap_or_default();
+            match checkpoint::decode(job, &bytes) {
                 Ok(checkpoint) => {
                     match (checkpoint.state.step, job.plan.steps()) {
                         (step, steps) if step < steps => {
@@ -99,7 +104,10 @@ impl JobFolder {
                     let _ = std::fs::rename(&path, path.with_file_name("damaged"));
                 }
                 Err(Unusable::Foreign(reason)) => {
-                    bail!("cannot resume from {}: {reason}; --fresh starts anew", path.display())
+                    bail!(
+                        "cannot resume from {}: {reason}; move that folder away to start anew",
+                        path.display()
+                    )
                 }
             }
         }
@@ -109,25 +117,30 @@ impl JobFolder {
     /// At the job's end it writes the model too, and returns its fingerprint.
     pub(crate) fn save(&self, job: &Job, checkpoint: &Checkpoint) -> Result<Option<String>> {
         let step = checkpoint.state.step;
-        let path = self.path.join(CHECKPOINTS).join(format!("step-{step:010}"));
-        if !path.exists() {
-            files::write(&path, &checkpoint::encode(job, checkpoint), Access::Usual)?;
+        // It comes first, as the smaller and the dearer of the two.
+        let model = (step == job.plan.steps()).then(|| job.model(&checkpoint.state));
+        if let Some(model) = &model
+            && !Model::load(&self.model()).is_ok_and(|stored| stored == *model)
+        {
+            if self.model().exists() {
+                self.move_aside(&[MODEL])?;
+            }
+            model.save(&self.model())?;
         }
-        let is_end = step == job.plan.steps();
-        for old in self.checkpoints().iter().skip(CHECKPOINTS_KEPT) {
+
+        let path = self.path.join(CHECKPOINTS).join(format!("step-{step:010}"));
+        let written = match path.exists() {
+            true => Ok(()),
+            false => files::write(&path, &checkpoint::encode(job, checkpoint), Access::Usual),
+        };
+        // On a full disk the spare one makes room for the next try.
+        for old in
+            self.checkpoints().iter().skip(if written.is_ok() { CHECKPOINTS_KEPT } else { 1 })
+        {
             std::fs::remove_file(old)
                 .with_context(|| format!("cannot remove {}", old.display()))?;
         }
-        if !is_end {
-            return Ok(None);
-        }
-        let model = job.model(&checkpoint.state);
-        match Model::load(&self.model()) {
-            Ok(stored) if stored == model => {}
-            Ok(_) => bail!("{} is another model; move it away", self.model().display()),
-            Err(_) => model.save(&self.model())?,
-        }
-        Ok(Some(model.fingerprint()))
+        written.map(|()| model.map(|model| model.fingerprint()))
     }
 
     /// The newest first.
@@ -141,12 +154,11 @@ impl JobFolder {
         found.into_iter().rev().map(|(_, path)| path).collect()
     }
 
-    fn move_aside(&self) -> Result<()> {
-        let mut names = (1..).map(|number| self.path.join(format!("previous-{number}")));
-        let aside = names.find(|path| !path.exists()).expect("there is no last number");
+    fn move_aside(&self, names: &[&str]) -> Result<()> {
+        let mut folders = (1..).map(|number| self.path.join(format!("previous-{number}")));
+        let aside = folders.find(|path| !path.exists()).expect("there is no last number");
         files::create_folder(&aside, Access::Usual)?;
-        // The id goes last: if this is cut short, what remains is still known to be that job's.
-        for name in [MODEL, CHECKPOINTS, RECIPE, JOB_ID] {
+        for name in names {
             let path = self.path.join(name);
             if path.exists() {
                 std::fs::rename(&path, aside.join(name))

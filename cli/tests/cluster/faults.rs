@@ -84,7 +84,7 @@ fn a_finished_job_is_not_trained_again_and_a_changed_recipe_is_a_new_one() {
 }
 
 #[test]
-fn a_restart_that_names_no_job_carries_on_with_the_unfinished_one() {
+fn a_restart_that_names_no_job_carries_on_with_the_last_one() {
     let site = Site::new();
     let coordinator = site.coordinator(ENDLESS);
     let id = site.until_job("waiting")["id"].take();
@@ -138,6 +138,10 @@ fn checkpoints_outlast_a_stop_damage_and_a_disk_that_fails() {
     assert!(coordinator.log().contains("is damaged; falling back"));
     assert_eq!(site.until_job("waiting")["step"], older);
     assert_eq!(site.list(&folder), ["damaged".to_owned(), format!("step-{older:010}")]);
+
+    drop(coordinator);
+    let _cluster = (site.coordinator(&format!("{ENDLESS} --min-workers 9")), site.worker("only"));
+    site.goes_on();
 }
 
 #[test]

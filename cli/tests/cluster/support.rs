@@ -68,6 +68,10 @@ fn free_address() -> String {
     std::iter::repeat_with(next).find(|address| TcpListener::bind(address).is_ok()).unwrap()
 }
 
+pub fn signal(process: u32, signal: Signal) {
+    kill(Pid::from_raw(process as i32), signal).unwrap();
+}
+
 pub fn step(status: &Value) -> u64 {
     status["jobs"][0]["step"].as_u64().unwrap()
 }
@@ -204,7 +208,7 @@ impl Process {
     }
 
     pub fn signal(&self, signal: Signal) {
-        kill(Pid::from_raw(self.id() as i32), signal).unwrap();
+        self::signal(self.id(), signal);
     }
 
     pub fn log(&self) -> String {

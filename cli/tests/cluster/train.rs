@@ -5,7 +5,7 @@ use std::process::Command;
 use nix::sys::signal::Signal;
 use serde_json::Value;
 
-use crate::support::{ENDLESS, Site, undisturbed, wait_for};
+use crate::support::{ENDLESS, Site, signal, undisturbed, wait_for};
 
 fn train(site: &Site, flags: &str) -> Vec<Value> {
     let lines = site.succeed(&format!("train --json {flags}"));
@@ -148,6 +148,13 @@ fn results_are_never_overwritten() {
     assert_eq!(std::fs::read(site.path("out/previous-1/model.safetensors")).unwrap(), model);
     let again = fingerprint(&site, "out/previous-1/full-recipe.toml --data data");
     assert_eq!(again, first[2]["fingerprint"]);
+
+    std::fs::write(site.path("out/model.safetensors"), "the user's own").unwrap();
+    train(&site, &format!("{job} --set seed=1"));
+    assert_eq!(
+        std::fs::read(site.path("out/previous-2/model.safetensors")).unwrap(),
+        b"the user's own"
+    );
 }
 
 #[test]
@@ -161,7 +168,7 @@ fn a_printed_recipe_is_the_same_job() {
 }
 
 /// The live processes whose command line names the site's shared memory.
-fn workers(site: &Site) -> Vec<i32> {
+fn workers(site: &Site) -> Vec<u32> {
     let listing = Command::new("ps").args(["-A", "-ww", "-o", "pid=,args="]).output().unwrap();
     let (listing, folder) = (String::from_utf8_lossy(&listing.stdout), site.path("shm"));
     let lines = listing.lines().filter(|line| line.contains(folder.to_str().unwrap()));
@@ -171,7 +178,7 @@ fn workers(site: &Site) -> Vec<i32> {
 #[test]
 fn ctrl_c_saves_and_the_same_command_resumes() {
     let site = Site::new();
-    let job = "train recipe.toml --data data --set epochs=150 --workers 2";
+    let job = "train recipe.toml --data data --set epochs=150 --workers 2 --fresh";
     for spread in ["auto", "all"] {
         let mut run = site.start(&mut site.command(&format!("{job} --spread {spread}")));
         run.says("test accuracy");
@@ -196,8 +203,13 @@ fn train_and_its_workers_end_together() {
 
     let mut run = site.start(&mut site.command(&job));
     run.says("test accuracy");
-    for worker in workers(&site) {
-        nix::sys::signal::kill(nix::unistd::Pid::from_raw(worker), Signal::SIGKILL).unwrap();
-    }
+    workers(&site).into_iter().for_each(|worker| signal(worker, Signal::SIGKILL));
     run.fails("the last worker has ended");
+
+    let mut run = site.start(&mut site.command(&job));
+    run.says("test accuracy");
+    signal(workers(&site)[0], Signal::SIGSTOP);
+    run.signal(Signal::SIGINT);
+    assert_eq!(run.exit().code(), Some(130));
+    wait_for("the frozen worker to end", || workers(&site).is_empty().then_some(()));
 }

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use lockstep_common::{Diverged, Kernels, Plan, State, Sum};
+use lockstep_common::{Diverged, Kernels, Line, Plan, State, Sum};
 use serde::{Deserialize, Serialize};
 use tracing::{info, warn};
 
@@ -149,6 +149,11 @@ impl Ledger {
         let (from, to) = (self.state.step, state.step);
         let is_in_order = from < to && to <= self.plan.next_epoch_end(from).min(self.horizon());
         ensure!(is_in_order, "a lease went from step {from} to step {to} without a snapshot");
+        let parameters = state.parameters(&self.plan);
+        let are_finite =
+            |line: &Line| line.0.iter().fold(true, |all, value| all & value.is_finite());
+        ensure!(parameters.iter().all(are_finite), "a lease sent a parameter that is not finite");
+        drop(parameters);
         // Frees the worker's shared memory for its next snapshot.
         state.values.make_mut();
         self.state = state;

@@ -100,7 +100,16 @@ pub struct Machine {
 
 impl Machine {
     /// `first_assignment` must be above any that an earlier coordinator has used.
-    pub fn new(job: Arc<Job>, settings: Settings, from: Checkpoint, first_assignment: u64) -> Self {
+    pub fn new(
+        job: Arc<Job>,
+        mut settings: Settings,
+        from: Checkpoint,
+        first_assignment: u64,
+    ) -> Self {
+        // A job that resumes is past its start.
+        if from.state.step > 0 {
+            settings.min_workers = 1;
+        }
         Self {
             ledger: Ledger::new(job.plan.clone(), from),
             meter: Meter::default(),
