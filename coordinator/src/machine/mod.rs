@@ -73,7 +73,7 @@ pub struct Settings {
     pub spread: Spread,
     /// Holds back only the start.
     pub min_workers: usize,
-    /// Each worker uses all the cores that they have together, so `auto` begins with one of them.
+    /// Each worker uses all the cores that they have together, so under `auto` one is enough.
     pub workers_overlap: bool,
     pub kernels: Kernels,
 }

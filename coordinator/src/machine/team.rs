@@ -32,7 +32,7 @@ pub enum Spread {
 }
 
 pub(super) struct Team {
-    spread: Spread,
+    holds_trials: bool,
     shards: usize,
     /// The team is the first `size` of these that are not lost.
     ranking: Vec<WorkerId>,
@@ -54,7 +54,7 @@ impl Team {
     pub fn new(settings: &Settings, plan: &Plan) -> Self {
         let (spread, shards) = (settings.spread, plan.shards() as usize);
         Self {
-            spread,
+            holds_trials: spread == Spread::Auto && !settings.workers_overlap,
             shards,
             ranking: Vec::new(),
             size: match spread {
@@ -103,13 +103,13 @@ impl Team {
     pub fn reason(&self) -> String {
         match self.size == self.shards {
             true => format!("the job has only {} shard(s)", self.shards),
-            false => format!("no more than {} worker(s) have made a step faster", self.size),
+            false => format!("more than {} worker(s) would not make a step faster", self.size),
         }
     }
 
     /// Takes a measurement of the chosen members, in seconds per sample.
     pub fn observe(&mut self, now: Time, pace: f64, workers: &Workers) {
-        if self.spread == Spread::All || now + WINDOW < self.rest_until {
+        if !self.holds_trials || now + WINDOW < self.rest_until {
             return;
         }
         self.paces.push((now, pace));
