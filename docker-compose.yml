@@ -12,8 +12,17 @@ x-service: &service
 services:
   coordinator:
     <<: *service
-    command: coordinator ${RECIPE:-} ${JOB_FLAGS:-} --spread ${SPREAD:-all}
+    # A shell adds the flags for the user's own files, since Compose 1.29 has no "if set".
+    entrypoint:
+      - sh
+      - -c
+      - exec lockstep coordinator $${RECIPE_FILE:+/own/recipe.toml} $${DATA:+--data /own/data} "$$@"
+      - sh
+    command: ${RECIPE:-} ${JOB_FLAGS:-} --spread ${SPREAD:-all}
     environment:
+      RECIPE_FILE: ${RECIPE_FILE:-}
+      DATA: ${DATA:-}
+      LOCKSTEP_CACHE: /state/downloads
       LOCKSTEP_LISTEN: 0.0.0.0:7420
       LOCKSTEP_HTTP: 0.0.0.0:7421
       # Safe only because the ports below are published on loopback alone.
@@ -24,6 +33,8 @@ services:
       - 127.0.0.1:7420:7420
       - 127.0.0.1:7421:7421
     volumes:
+      - ${RECIPE_FILE:-./recipes}:/own/recipe.toml:ro
+      - ${DATA:-./recipes}:/own/data:ro
       - state:/state
       - token:/token
       - shared-memory:/shared-memory

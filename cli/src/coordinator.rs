@@ -94,6 +94,7 @@ impl Coordinator {
             spread,
             min_workers: self.min_workers,
             workers_overlap: false,
+            eval_every: self.job.eval_every,
             kernels,
         };
         let (open_status, shared_memory) = (self.open_status, self.engine.shared_memory());
@@ -131,6 +132,7 @@ fn log(notice: Notice, epochs: u64, model: &Path) {
             terminal::epoch_line(&epoch, epochs),
             epoch.longest_stall_seconds
         ),
+        Notice::Point { step, scores } => info!("step {step}  {}", terminal::accuracies(&scores)),
         Notice::Done { scores, fingerprint } => {
             info!("done: {}, fingerprint {fingerprint}", terminal::accuracies(&scores));
             info!("model: {}", model.display());

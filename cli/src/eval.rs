@@ -1,14 +1,16 @@
 //! `lockstep eval`
 
 use std::path::PathBuf;
+use std::time::Instant;
 
 use anyhow::Result;
 use clap::Args;
-use lockstep_common::data::idx::Split;
+use lockstep::datasets::{self, Origin};
 use lockstep_common::{Kernels, Model};
+use lockstep_formats::{Split, sheet};
 use serde_json::json;
 
-use crate::{job, terminal};
+use crate::terminal;
 
 /// Classify a test set with a saved model
 #[derive(Args)]
@@ -16,9 +18,13 @@ pub struct Eval {
     /// A model.safetensors that Lockstep wrote
     model: PathBuf,
 
-    /// A folder of IDX files, whose test set is used
-    #[arg(long, default_value = job::MNIST)]
+    /// A data set. Its test split is used, if it has splits
+    #[arg(long, default_value = datasets::MNIST)]
     data: PathBuf,
+
+    /// Save the first 1,000 images that it gets wrong as a picture
+    #[arg(long, value_name = "PNG")]
+    mistakes: Option<PathBuf>,
 
     /// Print one line of JSON
     #[arg(long)]
@@ -27,10 +33,25 @@ pub struct Eval {
 
 impl Eval {
     pub fn run(self) -> Result<()> {
-        let (model, data) =
-            rayon::join(|| Model::load(&self.model), || job::read_data(&self.data, Split::Test));
-        let model = model?;
-        let evaluation = model.evaluate(Kernels::vector(), &data?)?;
+        let model = Model::load(&self.model)?;
+        let data = Origin::find(&self.data, Some(model.shape))?.read(Split::Test)?;
+        let began = Instant::now();
+        let evaluation = model.evaluate(Kernels::vector(), &data)?;
+        let seconds = began.elapsed().as_secs_f64();
+        if let Some(path) = &self.mistakes {
+            let captioned = |&[sample, label, predicted]: &[usize; 3]| {
+                let [label, predicted] = [label, predicted].map(|class| &model.classes[class]);
+                (
+                    data.image(sample),
+                    [format!("#{sample} is {label}"), format!("seen as {predicted}")],
+                )
+            };
+            sheet::save(
+                model.shape,
+                &evaluation.mistakes.iter().map(captioned).collect::<Vec<_>>(),
+                path,
+            )?;
+        }
         let (accuracy, correct, total) =
             (evaluation.accuracy(), evaluation.correct(), evaluation.total());
         let confusion: Vec<Vec<u64>> =
@@ -39,19 +60,25 @@ impl Eval {
         if self.json {
             let fields = json!({
                 "accuracy": accuracy, "correct": correct, "total": total, "confusion": confusion,
-                "fingerprint": fingerprint,
+                "classes": model.classes, "fingerprint": fingerprint, "seconds": seconds,
             });
             return terminal::print(&fields.to_string());
         }
 
-        let header = [&["true \\ predicted".to_owned()], &model.classes[..], &["right".to_owned()]];
+        let share = |class: usize, all: u64| match all {
+            0 => "-".to_owned(),
+            _ => terminal::percent(confusion[class][class] as f64 / all as f64),
+        };
+        let header = [
+            &["true \\ predicted".to_owned()],
+            &model.classes[..],
+            &["recall", "precision"].map(String::from),
+        ];
         let rows = confusion.iter().enumerate().map(|(class, counts)| {
-            let right = match counts.iter().sum::<u64>() {
-                0 => "-".to_owned(),
-                all => terminal::percent(counts[class] as f64 / all as f64),
-            };
+            let shares = [counts.iter().sum(), evaluation.confusion.column(class).sum()]
+                .map(|all| share(class, all));
             let counts = counts.iter().map(u64::to_string);
-            [model.classes[class].clone()].into_iter().chain(counts).chain([right]).collect()
+            [model.classes[class].clone()].into_iter().chain(counts).chain(shares).collect()
         });
         terminal::print(&format!(
             "accuracy {} ({correct} of {total}), fingerprint {fingerprint}\n\n{}",

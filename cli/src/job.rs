@@ -1,18 +1,16 @@
 //! From a command line to a job: its recipe, its data and its starting weights.
 
+use std::num::NonZeroU64;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use clap::{Args, ValueEnum};
-use lockstep_common::data::idx::{self, Split};
-use lockstep_common::{Data, Dataset, Job, Model, Recipe, files, limits};
+use lockstep::datasets;
+use lockstep_common::{Job, Model, Recipe, Shape, files, limits};
 use lockstep_coordinator::Spread;
 use serde::{Deserialize, Serialize};
 
 use crate::recipes;
-
-/// The name of the data set inside the binary.
-pub const MNIST: &str = "mnist";
 
 #[derive(Args)]
 pub struct JobFlags {
@@ -22,6 +20,10 @@ pub struct JobFlags {
     /// Which workers get shards
     #[arg(long, env = "LOCKSTEP_SPREAD", default_value = "auto")]
     spread: SpreadChoice,
+
+    /// Also score the training and the test set every N steps, for a learning curve
+    #[arg(long, value_name = "N")]
+    pub eval_every: Option<NonZeroU64>,
 
     /// Train a finished job again, or use a folder that holds another's results. Both are kept
     #[arg(long)]
@@ -38,13 +40,17 @@ pub struct Source {
     #[arg(long, value_name = "KEY=VALUE")]
     set: Vec<String>,
 
-    /// A folder of IDX files [default: mnist, which is built in]
+    /// mnist (the default), fashion-mnist, kmnist, or your own: IDX, CSV, npz, Parquet or pictures
     #[arg(long)]
     data: Option<PathBuf>,
 
     /// Takes the test set from here instead
     #[arg(long, value_name = "DATA")]
     test_data: Option<PathBuf>,
+
+    /// The images' size, where they are flat rows and not grey squares
+    #[arg(long, value_name = "HxW[x3]")]
+    shape: Option<Shape>,
 
     /// Starts from this model's weights
     #[arg(long, value_name = "MODEL")]
@@ -73,29 +79,18 @@ impl Source {
     pub fn load(&self, default_recipe: &str) -> Result<(String, Job)> {
         let name = self.recipe.as_deref().unwrap_or(default_recipe);
         let recipe = Recipe::parse(&recipe_text(name)?, &self.set);
-        let recipe = recipe.with_context(|| format!("in the recipe {name}"))?;
+        let mut recipe = recipe.with_context(|| format!("in the recipe {name}"))?;
         let start = self.from.as_deref().map(Model::load).transpose()?;
-        let train_data = self.data.as_deref().unwrap_or(Path::new(MNIST));
-        let (train, test) = rayon::join(
-            || read_data(train_data, Split::Train),
-            || read_data(self.test_data.as_deref().unwrap_or(train_data), Split::Test),
-        );
-        let job = Job::new(recipe, Data { train: train?, test: test? }, start)?;
+        // The stored recipe must not name data that was not used.
+        recipe.data.take_if(|_| self.data.is_some());
+        let data = self.data.as_deref().or(recipe.data.as_ref().map(Path::new));
+        let data = datasets::load(
+            data.unwrap_or(datasets::MNIST.as_ref()),
+            self.test_data.as_deref(),
+            self.shape,
+        )?;
+        let job = Job::new(recipe, data, start)?;
         Ok((Path::new(name).file_stem().unwrap_or_default().to_string_lossy().into(), job))
-    }
-}
-
-pub fn read_data(data: &Path, split: Split) -> Result<Dataset> {
-    macro_rules! built_in {
-        ($file:literal) => {
-            ($file, &include_bytes!(concat!("../../data/mnist/", $file, "-ubyte.gz"))[..])
-        };
-    }
-    match split {
-        // As text, because as paths `mnist/` and `mnist` are equal.
-        _ if data.as_os_str() != MNIST => idx::read_folder(data, split),
-        Split::Train => idx::read(built_in!("train-images-idx3"), built_in!("train-labels-idx1")),
-        Split::Test => idx::read(built_in!("t10k-images-idx3"), built_in!("t10k-labels-idx1")),
     }
 }
 

@@ -2,15 +2,18 @@
 
 mod children;
 mod coordinator;
+mod data;
 mod eval;
 mod flags;
 mod job;
+mod predict;
 mod recipes;
 mod signals;
 mod status;
 mod terminal;
 mod token;
 mod train;
+mod weights;
 mod worker;
 
 use std::io::ErrorKind;
@@ -33,6 +36,11 @@ enum Command {
     Worker(worker::Worker),
     Status(status::Status),
     Eval(eval::Eval),
+    Predict(predict::Predict),
+    Import(weights::Import),
+    Export(weights::Export),
+    #[command(subcommand)]
+    Data(data::Data),
     Recipes(recipes::Recipes),
     Token(token::Token),
 }
@@ -69,6 +77,10 @@ fn run(command: Command) -> Result<ExitCode> {
         Command::Worker(worker) => one_thread()?.block_on(worker.run()),
         Command::Status(status) => one_thread()?.block_on(status.run()),
         Command::Eval(eval) => eval.run(),
+        Command::Predict(predict) => return predict.run(),
+        Command::Import(import) => import.run(),
+        Command::Export(export) => export.run(),
+        Command::Data(data) => data.run(),
         Command::Recipes(recipes) => recipes.run(),
         Command::Token(token) => token.run(),
     }?;

@@ -60,18 +60,26 @@ pub fn epoch_line(epoch: &Epoch, epochs: u64) -> String {
 }
 
 pub fn accuracies(scores: &Scores) -> String {
-    let validation =
-        scores.validation_accuracy.map(|share| format!("validation {}, ", percent(share)));
-    format!("{}test accuracy {}", validation.unwrap_or_default(), percent(scores.test_accuracy))
+    let all = [
+        ("training", scores.train_accuracy),
+        ("validation", scores.validation_accuracy),
+        ("test accuracy", Some(scores.test_accuracy)),
+    ];
+    let known =
+        all.into_iter().filter_map(|(set, share)| Some(format!("{set} {}", percent(share?))));
+    known.collect::<Vec<_>>().join(", ")
 }
 
 /// Escapes what a terminal would act on, in a way that JSON reads back.
 fn harmless(text: &str) -> String {
-    let escape = |character: char| match character.is_control() && character != '\n' {
-        true => format!("\\u{:04x}", u32::from(character)),
-        false => character.to_string(),
-    };
-    text.replace("\r\n", "\n").chars().map(escape).collect()
+    let mut escaped = String::with_capacity(text.len());
+    for character in text.replace("\r\n", "\n").chars() {
+        match character.is_control() && character != '\n' {
+            true => escaped += &format!("\\u{:04x}", u32::from(character)),
+            false => escaped.push(character),
+        }
+    }
+    escaped
 }
 
 struct Stderr;

@@ -100,6 +100,7 @@ impl Train {
             spread,
             min_workers: workers,
             workers_overlap: 2 * threads > cores,
+            eval_every: self.job.eval_every,
             kernels,
         };
         let shared_memory = self.engine.shared_memory();
@@ -164,6 +165,7 @@ impl Report {
                         return ending.context("the coordinator has stopped by itself")?;
                     }
                     Notice::Epoch(epoch) => self.print_epoch(&epoch).err().map(Err),
+                    Notice::Point { step, scores } => self.print_point(step, &scores).err().map(Err),
                     Notice::Done { scores, fingerprint } => {
                         is_resumable = false;
                         Some(self.print_result(&scores, &fingerprint).map(|()| ExitCode::SUCCESS))
@@ -186,6 +188,13 @@ impl Report {
         let mut fields = json!(epoch);
         fields["event"] = "epoch".into();
         let line = terminal::epoch_line(epoch, self.epochs);
+        terminal::print(&if self.json { fields.to_string() } else { line })
+    }
+
+    fn print_point(&self, step: u64, scores: &Scores) -> Result<()> {
+        let mut fields = json!(scores);
+        (fields["event"], fields["step"]) = ("eval".into(), step.into());
+        let line = format!("step {step}  {}", terminal::accuracies(scores));
         terminal::print(&if self.json { fields.to_string() } else { line })
     }
 

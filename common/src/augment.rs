@@ -31,8 +31,9 @@ struct Scratch {
     quads: Vec<i32>,
     /// For both axes, each row of noise smoothed along the row.
     noise: Vec<[Line; 2]>,
-    /// First the index of the quad to sample, then that quad.
+    /// The index of the quad to sample, and that quad.
     sources: Vec<[i32; Line::FLOATS]>,
+    sampled: Vec<[i32; Line::FLOATS]>,
     /// Where in its quad each pixel is sampled, on both axes.
     fractions: Vec<[Line; 2]>,
     pixels: Vec<Line>,
@@ -71,12 +72,14 @@ impl Augmenter {
             dispatch!(kernels.0, simd => {
                 self.draw_noise(simd, &mut random, scratch);
                 self.locate_sources(simd, &mut random, scratch);
-                self.sample(simd, image, scratch);
             });
-            let Shape { height, width } = self.shape;
-            let rows = floats_mut(out).chunks_mut(width).take(height);
-            for (out, row) in rows.zip(scratch.pixels.chunks(Line::count(width))) {
-                out.copy_from_slice(&floats(row)[..width]);
+            let Shape { height, width, channels } = self.shape;
+            for channel in 0..channels {
+                dispatch!(kernels.0, simd => self.sample(simd, &image[channel..], scratch));
+                let rows = floats_mut(out)[channel..].chunks_mut(width * channels).take(height);
+                for (out, row) in rows.zip(scratch.pixels.chunks(Line::count(width))) {
+                    copy_every(out, channels, &floats(row)[..width], 1);
+                }
             }
         });
     }
@@ -106,7 +109,7 @@ impl Augmenter {
         let (sin, cos) = (sin / zoom, cos / zoom);
         let shift = [random.symmetric(self.shift), random.symmetric(self.shift)];
 
-        let Shape { height, width } = self.shape;
+        let Shape { height, width, .. } = self.shape;
         let row_lines = Line::count(width);
         let centre = [(width - 1) as f32 / 2.0, (height - 1) as f32 / 2.0];
         let lanes = load(simd, &Line(std::array::from_fn(|lane| lane as f32)));
@@ -134,13 +137,15 @@ impl Augmenter {
 
     #[inline(always)]
     fn sample<S: Simd>(&self, simd: S, image: &[u8], scratch: &mut Scratch) {
-        let Scratch { bordered, quads, sources, fractions, pixels, .. } = scratch;
-        let Shape { height, width } = self.shape;
+        let Scratch { bordered, quads, sources, sampled, fractions, pixels, .. } = scratch;
+        let Shape { height, width, channels } = self.shape;
         let stride = width + 3;
         bordered.clear();
         bordered.resize((height + 3) * stride, 0);
-        for (row, pixels) in bordered[stride + 1..].chunks_mut(stride).zip(image.chunks(width)) {
-            row[..width].copy_from_slice(pixels);
+        for (row, pixels) in
+            bordered[stride + 1..].chunks_mut(stride).zip(image.chunks(width * channels))
+        {
+            copy_every(&mut row[..width], 1, pixels, channels);
         }
         // With the four neighbours in one word, a pixel costs one scattered load, not four.
         let count = bordered.len() - stride - 1;
@@ -150,12 +155,13 @@ impl Augmenter {
             let (a, b, c, d) = (a[index] as i32, b[index] as i32, c[index] as i32, d[index] as i32);
             *quad = a | b << 8 | c << 16 | d << 24;
         }
-        for source in sources.as_flattened_mut() {
-            *source = quads[(*source as usize).min(count - 1)];
+        sampled.resize(sources.len(), [0; Line::FLOATS]);
+        for (quad, &source) in sampled.as_flattened_mut().iter_mut().zip(sources.as_flattened()) {
+            *quad = quads[(source as usize).min(count - 1)];
         }
 
         pixels.resize(sources.len(), Line::ZERO);
-        for ((pixel, quad), [x, y]) in pixels.iter_mut().zip(sources.iter()).zip(fractions.iter()) {
+        for ((pixel, quad), [x, y]) in pixels.iter_mut().zip(sampled.iter()).zip(fractions.iter()) {
             let (quad, x, y) = (i32x16::load_array_ref(simd, quad), load(simd, x), load(simd, y));
             let top = blend((quad & 255).to_float(), (quad >> 8 & 255).to_float(), x);
             let bottom = blend((quad >> 16 & 255).to_float(), (quad >> 24 & 255).to_float(), x);
@@ -185,6 +191,19 @@ fn smoothing_weights(pixels: usize, sigma: f64) -> Vec<Vec<Line>> {
     (0..points).map(weights).collect()
 }
 
+/// Copies one channel, where the channels of a pixel may lie side by side.
+#[inline(always)]
+fn copy_every<T: Copy>(to: &mut [T], to_step: usize, from: &[T], from_step: usize) {
+    match (to_step, from_step) {
+        (1, 1) => to.copy_from_slice(from),
+        _ => to
+            .iter_mut()
+            .step_by(to_step)
+            .zip(from.iter().step_by(from_step))
+            .for_each(|(to, from)| *to = *from),
+    }
+}
+
 #[inline(always)]
 fn clamp<S: Simd>(simd: S, value: f32x16<S>, most: usize) -> f32x16<S> {
     let value = value.simd_gt(0.0).select(value, f32x16::splat(simd, 0.0));
@@ -201,7 +220,7 @@ mod tests {
     use super::*;
     use crate::random::Purpose;
 
-    const SHAPE: Shape = Shape { height: 41, width: 45 };
+    const SHAPE: Shape = Shape::grey(41, 45);
 
     /// Where a dot 10 pixels right of the centre lands, from the centre, in 500 draws.
     fn landings(recipe: &str) -> Vec<(f32, f32)> {
@@ -242,6 +261,24 @@ mod tests {
         assert_spans(landings("scale = 0.2").iter().map(|dot| dot.0), 8.0, 12.0);
         let degrees = |dot: &(f32, f32)| dot.1.atan2(dot.0).to_degrees();
         assert_spans(landings("rotation = 30").iter().map(degrees), -30.0, 30.0);
+    }
+
+    #[test]
+    fn the_channels_of_a_colour_image_move_together() {
+        let recipe = Recipe::parse("rotation = 30\nelastic_alpha = 9", &[]).unwrap();
+        let distort = |shape: Shape, image: &[u8]| {
+            let augmenter = Augmenter::new(&recipe, shape, PixelMap { scale: 1.0, offset: 0.0 });
+            let mut out = vec![Line::ZERO; Line::count(shape.pixels())];
+            let random = Random::new(0, Purpose::Testing, 0, 0);
+            augmenter.unwrap().write_inputs(Kernels::vector(), image, random, &mut out);
+            floats(&out)[..shape.pixels()].to_vec()
+        };
+        let image: Vec<u8> = (0..3 * SHAPE.pixels()).map(|index| (index * 7) as u8).collect();
+        let colour = distort(Shape { channels: 3, ..SHAPE }, &image);
+        for channel in 0..3 {
+            let plane: Vec<u8> = image[channel..].iter().step_by(3).copied().collect();
+            assert!(distort(SHAPE, &plane).iter().eq(colour[channel..].iter().step_by(3)));
+        }
     }
 
     #[test]

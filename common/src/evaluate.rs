@@ -1,6 +1,6 @@
 //! Classifies a data set and counts the results.
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use ndarray::Array2;
 use rayon::prelude::*;
 
@@ -14,6 +14,16 @@ use crate::tensor::{Line, floats};
 pub struct Evaluation {
     /// Counts by (true class, predicted class).
     pub confusion: Array2<u64>,
+    /// Each wrong answer's sample, true class and predicted class.
+    pub mistakes: Vec<[usize; 3]>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Prediction {
+    /// An index into the model's classes.
+    pub class: usize,
+    /// Those of a sigmoid output need not add up to 1.
+    pub probabilities: Vec<f32>,
 }
 
 impl Evaluation {
@@ -31,31 +41,67 @@ impl Evaluation {
 }
 
 impl Model {
+    /// The data's classes are matched to the model's by name.
     pub fn evaluate(&self, kernels: Kernels, data: &Dataset) -> Result<Evaluation> {
-        ensure!(
-            data.shape() == self.shape && data.classes() <= self.classes.len(),
-            "the model takes images of {} in {} classes, but the data has images of {} in {}",
-            self.shape,
-            self.classes.len(),
-            data.shape(),
-            data.classes()
-        );
-        Ok(evaluate(kernels, &self.network, &self.network.pack(&self.parameters), data))
+        self.check_shape(data.shape())?;
+        let labels = data.labels_among(&self.classes)?;
+        Ok(count(kernels, &self.network, &self.network.pack(&self.parameters), data, &labels))
+    }
+
+    pub fn predict(&self, kernels: Kernels, data: &Dataset) -> Result<Vec<Prediction>> {
+        self.check_shape(data.shape())?;
+        let (network, classes) = (&self.network, self.classes.len());
+        Ok(map_logits(kernels, network, &network.pack(&self.parameters), data, |logits| {
+            let mut outputs = logits.to_vec();
+            kernels.output(network.functions.output, logits, classes, &mut outputs);
+            let class = first_highest(&floats(logits)[..classes]);
+            Prediction { class, probabilities: floats(&outputs)[..classes].to_vec() }
+        }))
     }
 }
 
-/// Evaluates packed parameters, on the current rayon pool. The data must fit the network.
+/// Evaluates packed parameters. The data must fit the network.
 pub fn evaluate(
     kernels: Kernels,
     network: &Network,
     parameters: &[Line],
     data: &Dataset,
 ) -> Evaluation {
+    count(kernels, network, parameters, data, data.labels())
+}
+
+fn count(
+    kernels: Kernels,
+    network: &Network,
+    parameters: &[Line],
+    data: &Dataset,
+    labels: &[u16],
+) -> Evaluation {
     let classes = network.layers[network.layers.len() - 1].outputs;
+    let predict = |logits: &[Line]| first_highest(&floats(logits)[..classes]);
+    let (mut confusion, mut mistakes) = (Array2::zeros((classes, classes)), Vec::new());
+    for (sample, predicted) in
+        map_logits(kernels, network, parameters, data, predict).into_iter().enumerate()
+    {
+        let label = usize::from(labels[sample]);
+        confusion[(label, predicted)] += 1;
+        mistakes.extend((label != predicted).then_some([sample, label, predicted]));
+    }
+    Evaluation { confusion, mistakes }
+}
+
+/// Runs on the current rayon pool.
+fn map_logits<T: Clone + Default + Send>(
+    kernels: Kernels,
+    network: &Network,
+    parameters: &[Line],
+    data: &Dataset,
+    function: impl Fn(&[Line]) -> T + Sync,
+) -> Vec<T> {
     let chunk_rows = BLOCKS_TOGETHER * MASK_BITS;
     // One run of samples per thread, so that each makes its blocks once.
     let run_rows = data.len().div_ceil(rayon::current_num_threads()).max(chunk_rows);
-    let mut predictions = vec![0; data.len()];
+    let mut predictions = vec![T::default(); data.len()];
     predictions.par_chunks_mut(run_rows).enumerate().for_each(|(run, predictions)| {
         let mut blocks: Vec<_> =
             (0..BLOCKS_TOGETHER).map(|_| Block::new(network, MASK_BITS)).collect();
@@ -64,7 +110,7 @@ pub fn evaluate(
             let blocks = &mut blocks[..predictions.len().div_ceil(MASK_BITS)];
             for (block, rows) in blocks.iter_mut().zip(predictions.chunks(MASK_BITS)) {
                 block.fill(kernels, rows.len(), |row, inputs| {
-                    data.write_inputs(kernels, network.pixel_map(), next + row, inputs);
+                    data.write_inputs(kernels, network.functions.pixel_map(), next + row, inputs);
                     data.labels()[next + row]
                 });
                 next += rows.len();
@@ -72,15 +118,11 @@ pub fn evaluate(
             passes::forward(kernels, network, parameters, blocks);
             for (index, prediction) in predictions.iter_mut().enumerate() {
                 let logits = &blocks[index / MASK_BITS].activations[network.layers.len()];
-                *prediction = first_highest(&floats(logits.row(index % MASK_BITS))[..classes]);
+                *prediction = function(logits.row(index % MASK_BITS));
             }
         }
     });
-    let mut confusion = Array2::zeros((classes, classes));
-    for (&label, prediction) in data.labels().iter().zip(predictions) {
-        confusion[(usize::from(label), prediction)] += 1;
-    }
-    Evaluation { confusion }
+    predictions
 }
 
 fn first_highest(scores: &[f32]) -> usize {

@@ -5,10 +5,11 @@ use std::ops::Range;
 use anyhow::{Result, ensure};
 use sha2::{Digest, Sha256};
 
-use crate::data::{Data, Dataset};
+use crate::data::{Data, Dataset, all_names};
+use crate::evaluate::evaluate;
 use crate::kernels::Kernels;
+use crate::limits;
 use crate::model::{Model, hex};
-use crate::network::Network;
 use crate::plan::Plan;
 use crate::random::{Purpose, Random};
 use crate::recipe::Recipe;
@@ -38,8 +39,28 @@ impl Job {
             "the training images are {shape}, but the test images are {}",
             test.shape()
         );
-        let classes = train.classes().max(test.classes());
-        ensure!(train.classes() > 1, "every training label is 0; at least two classes are needed");
+        ensure!(train.has_labels(), "the training data has no labels");
+        ensure!(test.has_labels(), "the test data has no labels");
+        ensure!(
+            train.labels().iter().any(|&label| label != train.labels()[0]),
+            "every training label is {:?}; at least two classes are needed",
+            train.names()[usize::from(train.labels()[0])]
+        );
+        let names = match &start {
+            Some(start) => start.classes.clone(),
+            None => {
+                ensure!(
+                    test.names().iter().any(|name| train.names().contains(name)),
+                    "the test data has none of the training data's classes: {:?} against {:?}",
+                    test.names()[0],
+                    train.names()[0]
+                );
+                all_names([&train, &test])
+            }
+        };
+        let (classes, limit) = (names.len(), limits::CLASSES);
+        ensure!(classes <= limit, "{classes} classes are past the limit of {limit}");
+        let (train, test) = (train.with_names(names.clone())?, test.with_names(names)?);
 
         let mut deal: Vec<u32> = (0..train.len() as u32).collect();
         if recipe.shuffle {
@@ -61,25 +82,17 @@ impl Job {
         let plan = Plan::new(recipe, shape, classes, deal.len())?;
         if let Some(start) = &start {
             let (expected, found) = (plan.network.widths(), start.network.widths());
-            ensure!(
-                (start.shape, found.last()) == (shape, Some(&classes)),
-                "the starting model takes images of {} in {} classes, \
-                 but the data has images of {shape} in {classes}",
-                start.shape,
-                start.classes.len()
-            );
+            start.check_shape(shape)?;
             ensure!(
                 found == expected,
                 "the starting model has hidden = {:?}, but the recipe has hidden = {:?}",
                 &found[1..found.len() - 1],
                 plan.recipe.hidden
             );
-            let Network { activation, pixel_range, .. } = start.network;
             ensure!(
                 start.network == plan.network,
-                "the starting model has activation = {} and pixel_range = {pixel_range:?}; \
-                 the recipe must have the same",
-                serde_json::json!(activation)
+                "the starting model has {}; the recipe must have the same",
+                serde_json::json!(start.network.functions)
             );
         }
         let id = identify(&plan.recipe, [&train, &test], start.as_ref());
@@ -96,7 +109,7 @@ impl Job {
         let network = &self.plan.network;
         let mut values = match &self.start {
             Some(model) => network.pack(&model.parameters),
-            None => network.pack(&network.initialize(self.plan.recipe.seed)),
+            None => network.pack(&network.initialize(&self.plan.recipe)),
         };
         values.resize(self.plan.state_lines(), Line::ZERO);
         State { step: 0, epoch_loss: 0.0, epoch_samples: 0, values: values.into() }
@@ -119,12 +132,20 @@ impl Job {
         Ok(state)
     }
 
+    /// On the samples that are trained on, without distortion or dropout.
+    pub fn train_accuracy(&self, kernels: Kernels, parameters: &[Line]) -> f64 {
+        let correct = |data| evaluate(kernels, &self.plan.network, parameters, data).correct();
+        let held_out = self.validation.as_ref().map_or(0, correct);
+        (correct(&self.train) - held_out) as f64 / self.plan.samples as f64
+    }
+
     pub fn model(&self, state: &State) -> Model {
-        let Plan { network, shape, classes, .. } = &self.plan;
+        let Plan { network, shape, .. } = &self.plan;
         Model {
             network: network.clone(),
             shape: *shape,
-            classes: (0..*classes).map(|class| class.to_string()).collect(),
+            classes: self.train.names().to_vec(),
+            centred_digits: self.train.has_centred_digits(),
             parameters: network.unpack(&state.parameters(&self.plan)),
         }
     }
@@ -134,11 +155,13 @@ fn identify(recipe: &Recipe, splits: [&Dataset; 2], start: Option<&Model>) -> St
     let mut hasher = Sha256::new();
     hasher.update(recipe.identity());
     for split in splits {
-        let sizes = [split.len(), split.shape().height, split.shape().width];
+        let sizes =
+            [split.len(), split.shape().height, split.shape().width, split.shape().channels];
         sizes.iter().for_each(|&size| hasher.update((size as u64).to_le_bytes()));
         hasher.update(split.images());
         hasher.update(bytemuck::cast_slice::<u16, u8>(split.labels()));
     }
+    hasher.update(serde_json::json!(splits[0].names()).to_string());
     if let Some(model) = start {
         hasher.update(bytemuck::cast_slice::<f32, u8>(&model.parameters));
     }

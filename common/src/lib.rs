@@ -13,12 +13,12 @@
 //! # anyhow::Ok(())
 //! ```
 
-pub mod data;
 pub mod files;
 pub mod limits;
 pub mod recipe;
 
 mod augment;
+mod data;
 mod evaluate;
 mod job;
 mod kernels;
@@ -34,12 +34,12 @@ mod tensor;
 mod trainer;
 mod tree;
 
-pub use data::{Data, Dataset, Shape};
-pub use evaluate::{Evaluation, evaluate};
+pub use data::{Data, Dataset, PixelMap, Shape, all_names, natural_order};
+pub use evaluate::{Evaluation, Prediction, evaluate};
 pub use job::Job;
 pub use kernels::Kernels;
 pub use model::Model;
-pub use network::Network;
+pub use network::{Functions, Network};
 pub use plan::Plan;
 pub use random::{Purpose, Random};
 pub use recipe::Recipe;

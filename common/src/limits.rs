@@ -20,3 +20,6 @@ pub const RECIPE_BYTES: u64 = 64 << 10;
 pub const MODEL_BYTES: u64 = 4 * PARAMETERS as u64 + (1 << 20);
 /// The parameters, two moments and the history.
 pub const CHECKPOINT_BYTES: u64 = 3 * MODEL_BYTES;
+/// For a CSV, Parquet, npz or pickle file, and for what it unpacks to.
+pub const FILE_BYTES: u64 = 2 << 30;
+pub const PICTURE_PIXELS: u64 = 100_000_000;

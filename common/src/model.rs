@@ -12,8 +12,7 @@ use sha2::{Digest, Sha256};
 use crate::data::Shape;
 use crate::files::{self, Access};
 use crate::limits;
-use crate::network::Network;
-use crate::recipe::Activation;
+use crate::network::{Functions, Network};
 
 const FORMAT_VERSION: u32 = 1;
 
@@ -26,6 +25,8 @@ pub struct Model {
     pub shape: Shape,
     /// The name of each output.
     pub classes: Vec<String>,
+    /// Whether it expects digits that are prepared as MNIST's are.
+    pub centred_digits: bool,
     /// In plain order; see [`Network`].
     pub parameters: Vec<f32>,
 }
@@ -34,9 +35,10 @@ pub struct Model {
 #[derive(Serialize, Deserialize)]
 struct Metadata {
     format: u32,
-    activation: Activation,
-    pixel_range: [f32; 2],
+    #[serde(flatten)]
+    functions: Functions,
     image: Shape,
+    centred_digits: bool,
     classes: Vec<String>,
 }
 
@@ -57,6 +59,15 @@ impl Model {
         hex(&Sha256::digest(bytemuck::cast_slice::<f32, u8>(&self.parameters))[..8])
     }
 
+    pub fn check_shape(&self, shape: Shape) -> Result<()> {
+        let own = self.shape;
+        ensure!(
+            shape == own,
+            "the model takes images of {own}, but the data has images of {shape}"
+        );
+        Ok(())
+    }
+
     pub fn save(&self, path: &Path) -> Result<()> {
         let mut tensors = Vec::new();
         for (index, (weights, biases)) in self.layers().into_iter().enumerate() {
@@ -68,8 +79,8 @@ impl Model {
         }
         let metadata = serde_json::to_string(&Metadata {
             format: FORMAT_VERSION,
-            activation: self.network.activation,
-            pixel_range: self.network.pixel_range,
+            functions: self.network.functions,
+            centred_digits: self.centred_digits,
             image: self.shape,
             classes: self.classes.clone(),
         })?;
@@ -88,14 +99,17 @@ impl Model {
         let (_, header) = SafeTensors::read_metadata(bytes)?;
         let metadata = header.metadata().as_ref().and_then(|keys| keys.get(METADATA_KEY));
         let metadata: serde_json::Value =
-            serde_json::from_str(metadata.context("it has no `lockstep` metadata")?)?;
+            serde_json::from_str(metadata.context(
+                "it has no `lockstep` metadata; `lockstep import` reads others' weights",
+            )?)?;
         ensure!(
             metadata["format"] == FORMAT_VERSION,
             "it has format {}, and this release reads format {FORMAT_VERSION}",
             metadata["format"]
         );
-        let Metadata { activation, pixel_range, image, classes, .. } =
+        let Metadata { functions, image, centred_digits, classes, .. } =
             serde_json::from_value(metadata)?;
+        image.check(1)?;
 
         let (mut widths, mut parameters) = (vec![image.pixels()], Vec::new());
         for index in 0..file.len().div_ceil(2) {
@@ -114,7 +128,7 @@ impl Model {
             }
             widths.push(outputs);
         }
-        let network = Network::new(&widths, activation, pixel_range)?;
+        let network = Network::new(&widths, functions)?;
         let (names, outputs) = (classes.len(), widths[widths.len() - 1]);
         ensure!(names == outputs, "it names {names} classes, but has {outputs} outputs");
         ensure!(
@@ -123,7 +137,7 @@ impl Model {
             limits::CLASSES
         );
         ensure!(parameters.iter().all(|value| value.is_finite()), "a parameter is not finite");
-        Ok(Self { network, shape: image, classes, parameters })
+        Ok(Self { network, shape: image, classes, centred_digits, parameters })
     }
 }
 

@@ -8,12 +8,13 @@
 use std::ops::Range;
 
 use anyhow::{Result, ensure};
+use serde::{Deserialize, Serialize};
 
 use crate::data::PixelMap;
 use crate::kernels::PANEL_LINES;
 use crate::limits;
 use crate::random::{Purpose, Random};
-use crate::recipe::Activation;
+use crate::recipe::{Activation, Init, Output, Recipe, Sigma};
 use crate::tensor::{Line, floats, floats_mut};
 
 /// Rows of a panel in one tile. A tile's partial sums must stay in the second-level cache.
@@ -21,12 +22,19 @@ const TILE_ROWS: usize = 256;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Network {
-    /// Of the hidden layers.
-    pub activation: Activation,
-    /// The inputs for the bytes 0 and 255.
-    pub pixel_range: [f32; 2],
+    pub functions: Functions,
     pub(crate) layers: Vec<Layer>,
     pub(crate) tiles: Vec<Tile>,
+}
+
+/// What a network computes besides its weighted sums.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Functions {
+    /// The inputs for the bytes 0 and 255.
+    pub pixel_range: [f32; 2],
+    /// Of the hidden layers.
+    pub activation: Activation,
+    pub output: Output,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -57,7 +65,7 @@ pub(crate) struct Tile {
 
 impl Network {
     /// `widths` lists the inputs, the hidden layers and the classes.
-    pub fn new(widths: &[usize], activation: Activation, pixel_range: [f32; 2]) -> Result<Self> {
+    pub fn new(widths: &[usize], functions: Functions) -> Result<Self> {
         ensure!(widths.len() >= 2, "a network needs at least one layer");
         let (hidden, limit) = (widths.len() - 2, limits::HIDDEN_LAYERS);
         ensure!(hidden <= limit, "{hidden} `hidden` layers are past the limit of {limit}");
@@ -81,8 +89,7 @@ impl Network {
             limits::PARAMETERS
         );
 
-        let mut network =
-            Network { activation, pixel_range, layers: Vec::new(), tiles: Vec::new() };
+        let mut network = Network { functions, layers: Vec::new(), tiles: Vec::new() };
         for (index, pair) in widths.windows(2).enumerate() {
             let layer = Layer::new(pair[0], pair[1], network.lines());
             for &panel in &layer.panels {
@@ -94,11 +101,6 @@ impl Network {
             network.layers.push(layer);
         }
         Ok(network)
-    }
-
-    pub(crate) fn pixel_map(&self) -> PixelMap {
-        let [black, white] = self.pixel_range;
-        PixelMap { scale: (white - black) / 255.0, offset: black }
     }
 
     pub fn widths(&self) -> Vec<usize> {
@@ -131,14 +133,35 @@ impl Network {
         plain
     }
 
-    /// Plain parameters as PyTorch's `Linear` draws them: uniform within 1 / sqrt(inputs).
-    pub(crate) fn initialize(&self, seed: u64) -> Vec<f32> {
-        let draw = |(index, layer): (u64, &Layer)| {
-            let mut random = Random::new(seed, Purpose::Weights, 0, index);
-            let bound = 1.0 / (layer.inputs as f32).sqrt();
-            std::iter::repeat_with(move || random.symmetric(bound)).take(layer.parameters())
-        };
-        (0..).zip(&self.layers).flat_map(draw).collect()
+    /// Plain parameters. `uniform` is what PyTorch's `Linear` draws, and alone draws biases too.
+    pub(crate) fn initialize(&self, recipe: &Recipe) -> Vec<f32> {
+        let mut parameters = Vec::with_capacity(self.parameters());
+        for (index, layer) in (0..).zip(&self.layers) {
+            let mut random = Random::new(recipe.seed, Purpose::Weights, 0, index);
+            let size = match recipe.init_sigma {
+                Sigma::ByInputs => 1.0 / (layer.inputs as f32).sqrt(),
+                Sigma::ByOutputs => 1.0 / (layer.outputs as f32).sqrt(),
+                Sigma::Fixed(sigma) => sigma as f32,
+            };
+            let draw = || match recipe.init {
+                Init::Uniform => random.symmetric(size),
+                Init::Normal => random.normal() * size,
+                Init::TruncatedNormal => loop {
+                    if let value @ -2.0..=2.0 = random.normal() {
+                        break value * size;
+                    }
+                },
+                Init::Zeros => 0.0,
+            };
+            let rows = layer.inputs + usize::from(recipe.biases && recipe.init == Init::Uniform);
+            let draws = std::iter::repeat_with(draw).take(rows * layer.outputs);
+            parameters.extend(draws.chain(std::iter::repeat(0.0)).take(layer.parameters()));
+        }
+        parameters
+    }
+
+    pub(crate) fn is_biases(&self, tile: &Tile) -> bool {
+        tile.rows.start == self.layers[tile.layer].inputs
     }
 
     /// Cuts a packed buffer into its tiles.
@@ -167,6 +190,18 @@ impl Network {
             }
             start += layer.parameters();
         }
+    }
+}
+
+impl Functions {
+    pub fn of(recipe: &Recipe) -> Self {
+        let Recipe { pixel_range, activation, output, .. } = *recipe;
+        Self { pixel_range: pixel_range.map(|end| end as f32), activation, output }
+    }
+
+    pub fn pixel_map(self) -> PixelMap {
+        let [black, white] = self.pixel_range;
+        PixelMap { scale: (white - black) / 255.0, offset: black }
     }
 }
 
@@ -211,7 +246,7 @@ mod tests {
     #[test]
     fn packing_loses_nothing_and_tiles_make_up_the_buffer() {
         for widths in [&[1, 1][..], &[784, 100, 10], &[129, 113, 300, 17, 62]] {
-            let network = Network::new(widths, Activation::Relu, [0.0, 1.0]).unwrap();
+            let network = Network::new(widths, Functions::of(&Recipe::default())).unwrap();
             let plain: Vec<f32> = (1..=network.parameters()).map(|i| i as f32).collect();
             let packed = network.pack(&plain);
             assert_eq!(network.unpack(&packed), plain);
@@ -233,7 +268,7 @@ mod tests {
             (vec![2; 67], "past the limit of 64"),
         ] {
             assert!(
-                Network::new(&widths, Activation::Relu, [0.0, 1.0])
+                Network::new(&widths, Functions::of(&Recipe::default()))
                     .unwrap_err()
                     .to_string()
                     .contains(message),

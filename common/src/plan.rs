@@ -9,7 +9,7 @@ use anyhow::{Context, Result, ensure};
 
 use crate::data::Shape;
 use crate::limits;
-use crate::network::Network;
+use crate::network::{Functions, Network};
 use crate::recipe::{Optimizer, Recipe, Schedule};
 use crate::tensor::Line;
 
@@ -31,8 +31,7 @@ impl Plan {
         shape.check(samples)?;
         let shards = recipe.shards.context("the recipe is not resolved")?;
         let widths = [&[shape.pixels()], &recipe.hidden[..], &[classes]].concat();
-        let network =
-            Network::new(&widths, recipe.activation, recipe.pixel_range.map(|end| end as f32))?;
+        let network = Network::new(&widths, Functions::of(&recipe))?;
         let plan = Self { recipe, shape, classes, samples, network, shards };
         ensure!(
             plan.shard_rows() * plan.sample_bytes() <= limits::ACTIVATION_BYTES,
@@ -148,7 +147,7 @@ mod tests {
     use super::*;
 
     fn plan(recipe: &str, samples: usize) -> Plan {
-        let shape = Shape { height: 2, width: 2 };
+        let shape = Shape::grey(2, 2);
         Plan::new(Recipe::parse(recipe, &[]).unwrap(), shape, 2, samples).unwrap()
     }
 

@@ -12,6 +12,9 @@ pub enum Purpose {
     Deal = 2,
     Shuffle = 3,
     Augment = 4,
+    Dropout = 5,
+    /// Test samples taken from data that comes without any.
+    HoldOut = 6,
 }
 
 /// One stream of numbers. The conversions are our own, since a library's may change.
@@ -28,6 +31,16 @@ impl Random {
     pub fn symmetric(&mut self, bound: f32) -> f32 {
         let unit = (self.0.next_u32() >> 8) as f32 / (1 << 23) as f32 - 1.0;
         unit * bound
+    }
+
+    /// Standard normal, by the Box-Muller method.
+    pub fn normal(&mut self) -> f32 {
+        let radius = (-2.0 * libm::logf(0.5 - self.symmetric(0.5))).sqrt();
+        radius * libm::cosf(self.symmetric(std::f32::consts::PI))
+    }
+
+    pub(crate) fn fill(&mut self, numbers: &mut [u16]) {
+        self.0.fill_bytes(bytemuck::cast_slice_mut(numbers));
     }
 
     /// Uniform in `0..bound`, with a bias of at most `bound` in 2^64.

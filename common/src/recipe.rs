@@ -10,16 +10,29 @@ use crate::limits;
 pub const BUILT_IN: &[(&str, &str)] = &[
     ("quick", include_str!("../../recipes/quick.toml")),
     ("accurate", include_str!("../../recipes/accurate.toml")),
+    ("softmax", include_str!("../../recipes/softmax.toml")),
+    ("relu-dropout", include_str!("../../recipes/relu-dropout.toml")),
+    ("sigmoid-online", include_str!("../../recipes/sigmoid-online.toml")),
+    ("sigmoid-deep", include_str!("../../recipes/sigmoid-deep.toml")),
+    ("fashion", include_str!("../../recipes/fashion.toml")),
 ];
 
 /// See `docs/recipes.md` for what each key means.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Recipe {
+    /// What to train on unless the caller says otherwise. The data itself decides the job's id.
+    pub data: Option<String>,
     pub hidden: Vec<usize>,
     pub activation: Activation,
     pub pixel_range: [f64; 2],
+    pub output: Output,
+    pub biases: bool,
+    pub init: Init,
+    pub init_sigma: Sigma,
+    pub dropout: f64,
     pub loss: Loss,
+    pub targets: [f64; 2],
     pub label_smoothing: f64,
     pub optimizer: Optimizer,
     pub learning_rate: f64,
@@ -53,8 +66,36 @@ pub enum Activation {
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
+pub enum Output {
+    Softmax,
+    Sigmoid,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Init {
+    Uniform,
+    Normal,
+    TruncatedNormal,
+    Zeros,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(expecting = "a number, \"inputs^-0.5\" or \"outputs^-0.5\"")]
+pub enum Sigma {
+    #[serde(rename = "inputs^-0.5")]
+    ByInputs,
+    #[serde(rename = "outputs^-0.5")]
+    ByOutputs,
+    #[serde(untagged)]
+    Fixed(f64),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum Loss {
     CrossEntropy,
+    SquaredError,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -77,10 +118,17 @@ impl Default for Recipe {
     /// The plain values. Job ids leave them out, so they must never change.
     fn default() -> Self {
         Self {
+            data: None,
             hidden: Vec::new(),
             activation: Activation::Relu,
             pixel_range: [0.0, 1.0],
+            output: Output::Softmax,
+            biases: true,
+            init: Init::Uniform,
+            init_sigma: Sigma::ByInputs,
+            dropout: 0.0,
             loss: Loss::CrossEntropy,
+            targets: [0.0, 1.0],
             label_smoothing: 0.0,
             optimizer: Optimizer::Sgd,
             learning_rate: 0.01,
@@ -138,7 +186,7 @@ impl Recipe {
     pub(crate) fn identity(&self) -> String {
         let plain = Recipe::default().table();
         let mut changed: Vec<_> = (self.table().into_iter())
-            .filter(|(key, value)| plain.get(key) != Some(value))
+            .filter(|(key, value)| key != "data" && plain.get(key) != Some(value))
             .collect();
         changed.sort_by(|a, b| a.0.cmp(&b.0));
         serde_json::to_string(&changed).expect("TOML values are JSON values")
@@ -156,7 +204,13 @@ impl Recipe {
         let size = (0.0..largest, "at least 0, and a 32-bit float");
         let pixels = (0.0..1e4, "at least 0 and below 10000");
         let input = (-1e4..1e4, "between -10000 and 10000");
+        let share = (0.0..1f64.next_up(), "from 0 to 1");
+        let sigma = if let Sigma::Fixed(sigma) = self.init_sigma { sigma } else { 1.0 };
         for (key, value, (range, meaning)) in [
+            ("init_sigma", sigma, &(smallest..1e4, "above 0 and below 10000")),
+            ("dropout", self.dropout, &(0.0..0.999, "at least 0 and below 0.999")),
+            ("targets", self.targets[0], &share),
+            ("targets", self.targets[1], &share),
             ("label_smoothing", self.label_smoothing, &fraction),
             ("learning_rate", self.learning_rate, &positive),
             ("pixel_range", self.pixel_range[0], &input),
@@ -179,6 +233,17 @@ impl Recipe {
         ensure!(
             self.pixel_range[0] != self.pixel_range[1],
             "`pixel_range` must have two different ends"
+        );
+        ensure!(self.targets[0] < self.targets[1], "`targets` must have the lower one first");
+        ensure!(
+            self.targets == [0.0, 1.0]
+                || (self.output, self.loss) != (Output::Softmax, Loss::CrossEntropy),
+            "softmax cross-entropy takes `label_smoothing`, not `targets`"
+        );
+        ensure!(
+            self.init_sigma == Sigma::ByInputs
+                || matches!(self.init, Init::Normal | Init::TruncatedNormal),
+            "`init_sigma` needs an `init` of `normal` or `truncated_normal`"
         );
         ensure!(
             self.validation < 1.0 || self.validation.fract() == 0.0,
@@ -228,8 +293,13 @@ fn set(table: &mut Table, setting: &str) -> Result<()> {
 }
 
 fn check_key(key: &str) -> Result<()> {
-    let every_key =
-        Recipe { shards: Some(1), epochs: Some(1), steps: Some(1), ..Recipe::default() };
+    let every_key = Recipe {
+        data: Some(String::new()),
+        shards: Some(1),
+        epochs: Some(1),
+        steps: Some(1),
+        ..Recipe::default()
+    };
     let known = every_key.table();
     if !known.contains_key(key) {
         bail!("unknown key {key:?}; the nearest real one is `{}`", nearest(key, known.keys()));
@@ -262,6 +332,10 @@ mod tests {
             ("lr = 0.1", "`learning_rate`"),
             ("Epoch = 3", "`epochs`"),
             ("hidden = 5", "`hidden`"),
+            ("init = 'normal'\ninit_sigma = 'big'", "outputs^-0.5"),
+            ("init_sigma = 0.1", "needs an `init`"),
+            ("targets = [0.1, 0.9]", "takes `label_smoothing`"),
+            ("dropout = 1", "`dropout` must be"),
             ("epochs = -1", "`epochs`"),
             ("epochs = 0", "`epochs` must be from 1"),
             ("optimizer = 'adagrad'", "`sgd`, `adam`, `adamw`"),

@@ -7,6 +7,7 @@ use crate::{Data, Dataset, Job, Kernels, Recipe};
 /// Touches every kind of kernel, in about a millisecond.
 const RECIPE: &str = "
     hidden = [70, 20]
+    dropout = 0.1
     label_smoothing = 0.1
     optimizer = 'adamw'
     weight_decay = 0.1

@@ -113,7 +113,11 @@ impl State {
         let per_thread = if network.lines() * passes > PARALLEL_LINES { 1 } else { usize::MAX };
         let finite = parts.into_par_iter().zip(&network.tiles).with_min_len(per_thread).all(
             |(mut part, tile)| {
-                with_gradient(tile, &mut |gradient| update.apply(kernels, &mut part, gradient))
+                let is_frozen = !plan.recipe.biases && network.is_biases(tile);
+                is_frozen
+                    || with_gradient(tile, &mut |gradient| {
+                        update.apply(kernels, &mut part, gradient)
+                    })
             },
         );
 

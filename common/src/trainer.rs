@@ -53,7 +53,7 @@ impl Trainer {
     pub fn new(plan: Plan, kernels: Kernels) -> Self {
         Self {
             kernels,
-            augmenter: Augmenter::new(&plan.recipe, plan.shape, plan.network.pixel_map()),
+            augmenter: Augmenter::new(&plan.recipe, plan.shape, plan.network.functions.pixel_map()),
             shards: BTreeMap::new(),
             transposed: plan.network.layers[1..].iter().map(Transposed::new).collect(),
             blocks: Vec::new(),
@@ -152,21 +152,33 @@ impl Trainer {
             let Shard { data, order, .. } = &shards[&number];
             let items = plan.items(step, number);
             let first = items.end.min(items.start + index % blocks_per_shard * MASK_BITS);
+            let random = |purpose, row: usize| {
+                let sample =
+                    u64::from(order[first + row]) * u64::from(plan.shards()) + u64::from(number);
+                Random::new(recipe.seed, purpose, epoch, sample)
+            };
             block.fill(*kernels, MASK_BITS.min(items.end - first), |row, inputs| {
                 let item = order[first + row] as usize;
                 if let Some(&next) = order.get(first + row + SAMPLES_AHEAD) {
                     data.prefetch(next as usize);
                 }
                 match &augmenter {
-                    None => data.write_inputs(*kernels, plan.network.pixel_map(), item, inputs),
+                    None => data.write_inputs(
+                        *kernels,
+                        plan.network.functions.pixel_map(),
+                        item,
+                        inputs,
+                    ),
                     Some(augmenter) => {
-                        let sample = item as u64 * u64::from(plan.shards()) + u64::from(number);
-                        let random = Random::new(recipe.seed, Purpose::Augment, epoch, sample);
+                        let random = random(Purpose::Augment, row);
                         augmenter.write_inputs(*kernels, data.image(item), random, inputs);
                     }
                 }
                 data.labels()[item]
             });
+            if recipe.dropout > 0.0 {
+                block.draw_dropout(recipe.dropout, |row| random(Purpose::Dropout, row));
+            }
         };
         let blocks = &mut blocks[..group.count() as usize * blocks_per_shard];
         let most = BLOCKS_TOGETHER * MASK_BITS / plan.shard_rows().min(MASK_BITS);
@@ -174,13 +186,7 @@ impl Trainer {
         blocks.par_chunks_mut(together).enumerate().for_each(|(chunk, blocks)| {
             (chunk * together..).zip(blocks.iter_mut()).for_each(|(i, block)| fill(i, block));
             passes::forward(*kernels, &plan.network, parameters, blocks);
-            passes::backward(
-                *kernels,
-                transposed,
-                recipe.activation,
-                recipe.label_smoothing as f32,
-                blocks,
-            );
+            passes::backward(*kernels, transposed, recipe, blocks);
         });
     }
 

@@ -2,10 +2,10 @@
 
 use std::path::Path;
 
-use lockstep_common::data::idx::{Split, read_folder};
 use lockstep_common::{Data, Job, Kernels, Line, Node, Recipe, State, Sum, self_check};
+use lockstep_formats::{Source, Split};
 
-const GOLDEN: [(&str, &str); 7] = [
+const GOLDEN: [(&str, &str); 9] = [
     ("steps=20 learning_rate=0.5", "95c3101fef67c5b8"),
     ("steps=5 hidden=[100] momentum=0.9 weight_decay=0.001 schedule=cosine", "fa34dbb54fd0b305"),
     ("steps=3 hidden=[130,17,33] optimizer=adam batch_size=333 shards=2", "d3c9f8402d83f876"),
@@ -16,14 +16,22 @@ const GOLDEN: [(&str, &str); 7] = [
         "1b3c35fc791b18b6",
     ),
     ("steps=3 hidden=[40] elastic_alpha=30 pixel_range=[-1,1]", "536474e290430095"),
-    ("steps=50 hidden=[200] activation=sigmoid pixel_range=[0.01,1] batch_size=1", "c273c42919b202eb"),
+    (
+        "steps=50 hidden=[200] activation=sigmoid pixel_range=[0.01,1] batch_size=1",
+        "c273c42919b202eb",
+    ),
     ("steps=3 hidden=[70,50] activation=tanh pixel_range=[0,255]", "a8d40f03f9363511"),
+    ("steps=3 hidden=[70,50] dropout=0.3 init=truncated_normal init_sigma=0.1", "GOLD7"),
+    (
+        "steps=9 hidden=[30] output=sigmoid loss=squared_error targets=[0.01,0.99] biases=false init=normal",
+        "GOLD8",
+    ),
 ];
 
 /// On MNIST's test images, which load faster.
 fn job(settings: &str) -> Job {
     let mnist = Path::new(env!("CARGO_MANIFEST_DIR")).join("../data/mnist");
-    let test = read_folder(&mnist, Split::Test).unwrap();
+    let test = Source::new(mnist).read(Split::Test).unwrap();
     let settings: Vec<String> = settings.split_whitespace().map(String::from).collect();
     Job::new(Recipe::parse("", &settings).unwrap(), Data { train: test.clone(), test }, None)
         .unwrap()

@@ -1,5 +1,6 @@
 //! Holds the tuned path against a plain network in float64, written from the definitions.
 
+use lockstep_common::recipe::{Loss::*, Output::*};
 use lockstep_common::{Data, Dataset, Job, Kernels, Line, Node, Recipe, recipe};
 use ndarray::{Array1, Array2, ArrayView1, ArrayView2, Axis};
 
@@ -44,15 +45,34 @@ impl Plain {
         }
 
         let exponentials = activations.pop().unwrap().exp();
-        let probabilities = &exponentials / &exponentials.sum_axis(Axis(1)).insert_axis(Axis(1));
-        let smoothing = self.recipe.label_smoothing;
-        let targets = Array2::from_shape_fn(probabilities.dim(), |(row, class)| {
+        let row_sums = |values: &Array2<f64>| values.sum_axis(Axis(1)).insert_axis(Axis(1));
+        let outputs = match self.recipe.output {
+            Softmax => &exponentials / &row_sums(&exponentials),
+            Sigmoid => &exponentials / (&exponentials + 1.0),
+        };
+        let (smoothing, [low, high]) = (self.recipe.label_smoothing, self.recipe.targets);
+        let targets = Array2::from_shape_fn(outputs.dim(), |(row, class)| {
             let is_label = usize::from(self.data.labels()[first + row]) == class;
-            smoothing / probabilities.ncols() as f64 + if is_label { 1.0 - smoothing } else { 0.0 }
+            let share =
+                smoothing / outputs.ncols() as f64 + if is_label { 1.0 - smoothing } else { 0.0 };
+            low + (high - low) * share
         });
-        let loss = -(&targets * probabilities.ln()).sum() / count as f64;
+        let errors = &outputs - &targets;
+        let losses = match (self.recipe.loss, self.recipe.output) {
+            (SquaredError, _) => errors.pow2() / 2.0,
+            (CrossEntropy, Softmax) => -(&targets * outputs.ln()),
+            (CrossEntropy, Sigmoid) => {
+                -(&targets * outputs.ln() + (1.0 - &targets) * (1.0 - &outputs).ln())
+            }
+        };
+        let deltas = match (self.recipe.loss, self.recipe.output) {
+            (CrossEntropy, _) => errors,
+            (SquaredError, Softmax) => &outputs * (&errors - &row_sums(&(&errors * &outputs))),
+            (SquaredError, Sigmoid) => errors * &outputs * (1.0 - &outputs),
+        };
 
-        let (mut deltas, mut gradient) = ((probabilities - targets) / count as f64, Vec::new());
+        let (loss, mut deltas, mut gradient) =
+            (losses.sum() / count as f64, deltas / count as f64, Vec::new());
         for ((weights, _), inputs) in layers.iter().zip(&activations).rev() {
             let by_weights = deltas.t().dot(inputs);
             gradient.splice(..0, by_weights.iter().copied().chain(deltas.sum_axis(Axis(0))));
@@ -111,6 +131,9 @@ fn gradients_agree_with_finite_differences() {
         "hidden=[17,5] label_smoothing=0.1",
         "hidden=[17,5] activation=sigmoid pixel_range=[0.01,1]",
         "hidden=[17,5] activation=tanh pixel_range=[-3,3]",
+        "hidden=[17] output=sigmoid label_smoothing=0.1",
+        "hidden=[17] output=sigmoid loss=squared_error targets=[0.01,0.99]",
+        "hidden=[17] loss=squared_error",
         "hidden=[113] batch_size=7",
         "hidden=[9,70,4] batch_size=200 shards=1",
     ] {
@@ -150,5 +173,60 @@ fn ten_steps_of_each_optimizer_agree_with_float64() {
         let expected = plain.train(start.clone());
         let (error, moved) = (largest(trained - &expected), largest(expected - start));
         assert!(error < 1e-4 * moved, "{settings}: off by {error} after moving by {moved}");
+    }
+}
+
+/// The plain network cannot know which units were dropped, so the tuned loss stands in for it.
+#[test]
+fn gradients_under_dropout_agree_with_finite_differences() {
+    for activation in ["relu", "sigmoid", "tanh"] {
+        let (job, ..) =
+            both(&format!("hidden=[9,5] dropout=0.4 activation={activation} batch_size=8"));
+        let (network, mut trainer) = (&job.plan.network, job.trainer(Kernels::vector()));
+        let mut sum = |parameters: &[f32]| {
+            let mut gradient = vec![Line::ZERO; network.lines()];
+            let loss = trainer.sum(&network.pack(parameters), 0, Node::root(4), &mut gradient);
+            (loss, widen(&network.unpack(&gradient)))
+        };
+        let start = job.model(&job.first_state()).parameters;
+        let slopes = Array1::from_shape_fn(start.len(), |index| {
+            let [up, down] = [1e-3, -1e-3].map(|change| {
+                let mut moved = start.clone();
+                moved[index] += change;
+                sum(&moved).0
+            });
+            (up - down) / 2e-3
+        });
+        let error = largest(sum(&start).1 - &slopes);
+        assert!(error < 2e-3 * largest(slopes), "{activation}: {error}");
+    }
+}
+
+#[test]
+fn dropout_keeps_its_share_of_the_units() {
+    let (job, ..) =
+        both("hidden=[5000] activation=sigmoid dropout=0.3 batch_size=1 shards=1 steps=1");
+    let [before, after] = [job.first_state(), job.train_alone(Kernels::vector()).unwrap()]
+        .map(|state| job.model(&state));
+    let moved = &after.layers()[1].0.row(0) - &before.layers()[1].0.row(0);
+    assert!((1400..1600).contains(&moved.iter().filter(|&&change| change == 0.0).count()));
+}
+
+#[test]
+fn initial_weights_are_as_the_manual_says() {
+    for (settings, deviation, bound) in [
+        ("init=uniform", (35f32 * 3.0).sqrt().recip(), 35f32.sqrt().recip()),
+        ("init=normal", 35f32.sqrt().recip(), 1.0),
+        ("init=normal init_sigma=outputs^-0.5", 0.05, 0.3),
+        ("init=truncated_normal init_sigma=0.1", 0.088, 0.2),
+        ("init=zeros", 0.0, 0.0),
+    ] {
+        let (job, ..) = both(&format!("hidden=[400] biases=false {settings}"));
+        let start = job.model(&job.first_state());
+        let weights = start.layers()[0].0;
+        assert!((weights.std(0.0) - deviation).abs() <= 0.02 * deviation, "{settings}");
+        assert!(weights.iter().all(|weight| weight.abs() <= bound), "{settings}");
+        let trained = job.model(&job.train_alone(Kernels::vector()).unwrap());
+        assert!(trained.layers().iter().all(|(_, biases)| biases.iter().all(|&bias| bias == 0.0)));
     }
 }

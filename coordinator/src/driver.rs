@@ -34,7 +34,7 @@ struct Driver {
     machine: Machine,
     started: Instant,
     connections: HashMap<WorkerId, (Outbox, Orders)>,
-    evaluations: mpsc::Sender<Tensor>,
+    evaluations: mpsc::Sender<(Tensor, bool)>,
     checkpoints: mpsc::Sender<Checkpoint>,
     notices: mpsc::Sender<Notice>,
 }
@@ -88,8 +88,8 @@ pub(crate) fn start(
     // A pool of its own, or an update would queue behind an evaluation.
     let pool = rayon::ThreadPoolBuilder::new().build().context("cannot start threads")?;
     let evaluated = job.clone();
-    let evaluations = handle.helper("evaluate", move |parameters: Tensor| {
-        Event::Evaluated(pool.install(|| score(&evaluated, kernels, &parameters)))
+    let evaluations = handle.helper("evaluate", move |(parameters, with_train)| {
+        Event::Evaluated(pool.install(|| score(&evaluated, kernels, &parameters, with_train)))
     })?;
     let checkpoints = handle.helper("save", move |checkpoint| {
         Event::Saved(folder.save(&job, &checkpoint).map_err(|error| format!("{error:#}")))
@@ -100,10 +100,11 @@ pub(crate) fn start(
     Ok((handle, announced))
 }
 
-pub(crate) fn score(job: &Job, kernels: Kernels, parameters: &Tensor) -> Scores {
+pub(crate) fn score(job: &Job, kernels: Kernels, parameters: &Tensor, with_train: bool) -> Scores {
     let accuracy = |data| evaluate(kernels, &job.plan.network, parameters, data).accuracy();
     let validation_accuracy = job.validation.as_ref().map(accuracy);
-    Scores { test_accuracy: accuracy(&job.test), validation_accuracy }
+    let train_accuracy = with_train.then(|| job.train_accuracy(kernels, parameters));
+    Scores { test_accuracy: accuracy(&job.test), validation_accuracy, train_accuracy }
 }
 
 impl Driver {
@@ -183,7 +184,9 @@ impl Driver {
                         orders.try_send(Outgoing::End(tonic::Status::failed_precondition(reason)));
                 }
             }
-            Action::Evaluate(parameters) => self.evaluations.send(parameters).await.ok()?,
+            Action::Evaluate { parameters, with_train } => {
+                self.evaluations.send((parameters, with_train)).await.ok()?
+            }
             Action::Save(checkpoint) => self.checkpoints.send(checkpoint).await.ok()?,
             Action::Announce(notice) => self.notices.send(notice).await.ok()?,
         }

@@ -24,6 +24,7 @@ impl From<&Job> for wire::Plan {
             recipe: plan.recipe.to_toml(),
             image_height: plan.shape.height as u32,
             image_width: plan.shape.width as u32,
+            image_channels: plan.shape.channels as u32,
             classes: plan.classes as u32,
             samples: plan.samples as u64,
         }
@@ -32,7 +33,11 @@ impl From<&Job> for wire::Plan {
 
 impl wire::Plan {
     pub fn check(&self) -> Result<Plan> {
-        let shape = Shape { height: self.image_height as usize, width: self.image_width as usize };
+        let shape = Shape {
+            height: self.image_height as usize,
+            width: self.image_width as usize,
+            channels: self.image_channels as usize,
+        };
         let recipe = Recipe::parse(&self.recipe, &[])?;
         Plan::new(recipe, shape, self.classes as usize, self.samples as usize)
     }

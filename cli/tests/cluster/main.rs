@@ -1,7 +1,9 @@
 //! The `lockstep` binary as users run it: real processes, real gRPC, real signals.
 
 mod chaos;
+mod download;
 mod faults;
+mod files;
 mod security;
 mod support;
 mod train;

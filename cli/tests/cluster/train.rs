@@ -52,7 +52,7 @@ fn the_default_run_reaches_99_percent_and_eval_agrees() {
     assert_eq!(resumed[0]["test_accuracy"], done["test_accuracy"]);
     site.fail(
         &format!("train --from {model} --set hidden=[5]"),
-        "starting model has hidden = [512, 256]",
+        "the starting model has hidden = [512, 256]",
     );
     site.fail(&format!("eval {model} --data data"), "the data has images of 5 x 7");
 }
@@ -105,7 +105,7 @@ fn bad_input_gets_its_cause_named() {
         ("train --workers 0", "--workers"),
         ("train --spread some", "auto, all"),
         ("train --data nowhere", "nowhere"),
-        ("train --data shm", "no file like train-images"),
+        ("train --data shm", "has no train images"),
         ("train --test-data data", "the test images are 5 x 7"),
         ("train --from recipe.toml", "not a whole safetensors file"),
         ("train --out recipe.toml", "cannot create the folder recipe.toml"),
@@ -212,4 +212,28 @@ fn train_and_its_workers_end_together() {
     run.signal(Signal::SIGINT);
     assert_eq!(run.exit().code(), Some(130));
     wait_for("the frozen worker to end", || workers(&site).is_empty().then_some(()));
+}
+
+#[test]
+fn every_built_in_recipe_gives_the_same_bits_on_any_cluster() {
+    for name in ["softmax", "relu-dropout", "sigmoid-online", "sigmoid-deep", "fashion"] {
+        assert_same_bits(
+            &format!("{name} --data data --set steps=30"),
+            &["--spread all --workers 3"],
+        );
+    }
+}
+
+#[test]
+fn a_learning_curve_changes_no_bit_and_is_the_same_on_any_cluster() {
+    let site = Site::new();
+    let curves = ["--workers 1", "--workers 2 --spread all --fresh"].map(|cluster| {
+        let mut events = train(&site, &format!("recipe.toml --data data --eval-every 7 {cluster}"));
+        assert_eq!(events.last().unwrap()["fingerprint"], undisturbed(2));
+        events.retain(|event| event["event"] == "eval");
+        events
+    });
+    assert_eq!(curves[0], curves[1]);
+    assert!(curves[0].iter().map(|point| point["step"].as_u64().unwrap()).eq((7..=158).step_by(7)));
+    assert!(curves[0][21]["train_accuracy"].as_f64() > curves[0][0]["train_accuracy"].as_f64());
 }

@@ -2,7 +2,7 @@
 
 use fearless_simd::{Select, Simd, SimdBase, SimdMask, dispatch, f32x16};
 
-use super::softmax::exp;
+use super::loss::{exp, sigmoid};
 use super::{Kernels, MASK_BITS, flush, load, store};
 use crate::recipe::Activation;
 use crate::tensor::Line;
@@ -31,8 +31,7 @@ impl Kernels {
                     x.simd_le(0.0).select(zero, x)
                 }),
                 Activation::Sigmoid => map(simd, lines, masks, row, #[inline(always)] |_, x| {
-                    let small = exp(simd, -x.abs());
-                    x.simd_lt(0.0).select(small, one) / (one + small)
+                    sigmoid(simd, x)
                 }),
                 Activation::Tanh => map(simd, lines, masks, row, #[inline(always)] |_, x| {
                     let small = exp(simd, x.abs() * -2.0);
@@ -42,11 +41,24 @@ impl Kernels {
         });
     }
 
-    /// Multiplies the deltas by the activation's slope, which follows from its `outputs`.
+    pub(crate) fn scale(
+        self,
+        factors: &[Line],
+        lines: &mut [Line],
+        masks: &mut [[u64; MASK_BITS]],
+        row: usize,
+    ) {
+        dispatch!(self.0, simd => map(simd, lines, masks, row, #[inline(always)] |index, value| {
+            value * load(simd, &factors[index])
+        }));
+    }
+
+    /// Multiplies the deltas by the activation's slope. That follows from its results, which are
+    /// `outputs` times `kept`, since dropout has divided them by the share that it keeps.
     pub(crate) fn activate_backward(
         self,
         activation: Activation,
-        outputs: &[Line],
+        (outputs, kept): (&[Line], f32),
         deltas: &mut [Line],
         masks: &mut [[u64; MASK_BITS]],
         row: usize,
@@ -58,11 +70,11 @@ impl Kernels {
                     load(simd, &outputs[index]).simd_eq(0.0).select(zero, delta)
                 }),
                 Activation::Sigmoid => map(simd, deltas, masks, row, #[inline(always)] |index, delta| {
-                    let y = load(simd, &outputs[index]);
+                    let y = load(simd, &outputs[index]) * kept;
                     flush(simd, delta * (y * (one - y)))
                 }),
                 Activation::Tanh => map(simd, deltas, masks, row, #[inline(always)] |index, delta| {
-                    let y = load(simd, &outputs[index]);
+                    let y = load(simd, &outputs[index]) * kept;
                     flush(simd, delta * (one - y * y))
                 }),
             }

@@ -2,9 +2,9 @@
 //!
 //! Every kernel vectorizes across outputs and never along a sum, so all choices give the same bits.
 
+mod loss;
 mod masks;
 mod multiply;
-mod softmax;
 mod transpose;
 
 use fearless_simd::{Level, Select, Simd, SimdBase, f32x16};

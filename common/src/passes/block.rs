@@ -4,13 +4,16 @@ use std::ops::Range;
 
 use crate::kernels::{Kernels, MASK_BITS, Sparse};
 use crate::network::Network;
-use crate::tensor::{Line, floats};
+use crate::random::Random;
+use crate::tensor::{Line, floats, floats_mut};
 
 pub(crate) struct Block {
     /// The inputs, then each layer's outputs.
     pub activations: Vec<Matrix>,
     /// The loss's derivative by each layer's outputs, before the activation.
     pub deltas: Vec<Matrix>,
+    /// What dropout multiplies each hidden layer's outputs by. Empty without dropout.
+    pub dropout: Vec<Matrix>,
     pub labels: Vec<u16>,
     pub losses: Vec<f32>,
 }
@@ -34,6 +37,7 @@ impl Block {
         Self {
             activations: matrices(&widths),
             deltas: matrices(&widths[1..]),
+            dropout: Vec::new(),
             labels: Vec::with_capacity(capacity),
             losses: Vec::with_capacity(capacity),
         }
@@ -56,6 +60,31 @@ impl Block {
             self.labels.push(write(row, lines));
             kernels.mark(lines, masks, row);
         });
+    }
+
+    /// Chooses the units to drop, for each row from its own stream.
+    pub fn draw_dropout(&mut self, rate: f64, random: impl Fn(usize) -> Random) {
+        let hidden = &self.activations[1..self.activations.len() - 1];
+        if self.dropout.is_empty() {
+            let like =
+                |matrix: &Matrix| Matrix::new(matrix.lines.len() / matrix.stride, matrix.columns);
+            self.dropout = hidden.iter().map(like).collect();
+        }
+        let (threshold, factor) = ((rate * 65_536.0) as u16, (1.0 / (1.0 - rate)) as f32);
+        let mut draws = [0; 4 * Line::FLOATS];
+        for row in 0..self.labels.len() {
+            let mut random = random(row);
+            for Matrix { lines, stride, columns, .. } in &mut self.dropout {
+                for factors in
+                    floats_mut(&mut lines[row * *stride..])[..*columns].chunks_mut(draws.len())
+                {
+                    random.fill(&mut draws);
+                    for (place, &draw) in factors.iter_mut().zip(&draws) {
+                        *place = if draw < threshold { 0.0 } else { factor };
+                    }
+                }
+            }
+        }
     }
 }
 

@@ -13,7 +13,7 @@ pub(crate) use gradient::{lone_gradient, with_tile_gradient};
 
 use crate::kernels::{Kernels, MASK_BITS, Product, Start};
 use crate::network::{Layer, Network};
-use crate::recipe::Activation;
+use crate::recipe::Recipe;
 use crate::tensor::{Line, PARALLEL_LINES};
 
 /// How many blocks go through a layer together.
@@ -35,10 +35,12 @@ pub(crate) fn forward(
             (&before[index], &mut after[0])
         });
         if index + 1 < network.layers.len() {
-            for block in blocks.iter_mut() {
-                let outputs = &mut block.activations[index + 1];
-                outputs.for_each_row(|lines, masks, row| {
-                    kernels.activate(network.activation, lines, masks, row)
+            for Block { activations, dropout, .. } in blocks.iter_mut() {
+                activations[index + 1].for_each_row(|lines, masks, row| {
+                    kernels.activate(network.functions.activation, lines, masks, row);
+                    if let Some(factors) = dropout.get(index) {
+                        kernels.scale(factors.row(row), lines, masks, row);
+                    }
                 });
             }
         }
@@ -49,16 +51,15 @@ pub(crate) fn forward(
 pub(crate) fn backward(
     kernels: Kernels,
     transposed: &[Transposed],
-    activation: Activation,
-    smoothing: f32,
+    recipe: &Recipe,
     blocks: &mut [Block],
 ) {
-    for Block { activations, deltas, labels, losses } in blocks.iter_mut() {
+    for Block { activations, deltas, labels, losses, .. } in blocks.iter_mut() {
         let (logits, deltas) = (&activations[transposed.len() + 1], &mut deltas[transposed.len()]);
         losses.clear();
         deltas.for_each_row(|lines, masks, row| {
-            let (classes, label) = (logits.columns, usize::from(labels[row]));
-            losses.push(kernels.cross_entropy(logits.row(row), classes, label, smoothing, lines));
+            let label = (logits.columns, usize::from(labels[row]));
+            losses.push(kernels.loss(recipe, logits.row(row), label, lines));
             kernels.mark(lines, masks, row);
         });
     }
@@ -67,15 +68,13 @@ pub(crate) fn backward(
             let (before, after) = block.deltas.split_at_mut(index + 1);
             (&after[0], &mut before[index])
         });
-        for Block { activations, deltas, .. } in blocks.iter_mut() {
+        for Block { activations, deltas, dropout, .. } in blocks.iter_mut() {
             deltas[index].for_each_row(|lines, masks, row| {
-                kernels.activate_backward(
-                    activation,
-                    activations[index + 1].row(row),
-                    lines,
-                    masks,
-                    row,
-                );
+                if let Some(factors) = dropout.get(index) {
+                    kernels.scale(factors.row(row), lines, masks, row);
+                }
+                let outputs = (activations[index + 1].row(row), (1.0 - recipe.dropout) as f32);
+                kernels.activate_backward(recipe.activation, outputs, lines, masks, row);
             });
         }
     }

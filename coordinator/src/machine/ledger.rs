@@ -1,6 +1,7 @@
 //! The job's state and its record: what has been evaluated, what has been saved, how it ended.
 
 use std::collections::VecDeque;
+use std::num::NonZeroU64;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
@@ -46,11 +47,19 @@ pub struct Epoch {
 pub struct Scores {
     pub test_accuracy: f64,
     pub validation_accuracy: Option<f64>,
+    /// Only at a point of the learning curve.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub train_accuracy: Option<f64>,
 }
 
 #[derive(Clone, Debug)]
 pub enum Notice {
     Epoch(Epoch),
+    /// A point of the learning curve.
+    Point {
+        step: u64,
+        scores: Scores,
+    },
     Done {
         scores: Scores,
         fingerprint: String,
@@ -66,8 +75,9 @@ pub(super) struct Ledger {
     plan: Plan,
     state: State,
     history: VecDeque<Epoch>,
-    /// Epochs whose scores are awaited, the oldest first.
-    unscored: VecDeque<Epoch>,
+    eval_every: Option<NonZeroU64>,
+    /// The steps whose scores are awaited, the oldest first, with the epoch that each ends.
+    unscored: VecDeque<(u64, Option<Epoch>)>,
     diverged: Option<Diverged>,
     fingerprint: Option<String>,
     saving: Saving,
@@ -91,12 +101,17 @@ enum Saving {
 }
 
 impl Ledger {
-    pub fn new(plan: Plan, Checkpoint { state, history }: Checkpoint) -> Self {
+    pub fn new(
+        plan: Plan,
+        eval_every: Option<NonZeroU64>,
+        Checkpoint { state, history }: Checkpoint,
+    ) -> Self {
         Self {
             plan,
             saved_step: state.step,
             state,
             history,
+            eval_every,
             unscored: VecDeque::new(),
             diverged: None,
             fingerprint: None,
@@ -137,7 +152,14 @@ impl Ledger {
     /// The step up to which training may go for now.
     pub fn horizon(&self) -> u64 {
         let scored = self.last_epoch().map_or(0, |last| last.epoch);
-        self.plan.steps().min((scored + EPOCHS_AHEAD) * self.plan.steps_per_epoch())
+        // A lease ends at each point of the curve, which is how that state comes back.
+        let point = self.eval_every.map_or(u64::MAX, |every| {
+            let is_behind = self.unscored.len() as u64 >= EPOCHS_AHEAD;
+            (self.state.step + u64::from(!is_behind))
+                .checked_next_multiple_of(every.get())
+                .unwrap_or(u64::MAX)
+        });
+        self.plan.steps().min(point).min((scored + EPOCHS_AHEAD) * self.plan.steps_per_epoch())
     }
 
     pub fn apply(&mut self, kernels: Kernels, sums: &[Sum]) {
@@ -164,32 +186,36 @@ impl Ledger {
         self.diverged = Some(diverged);
     }
 
-    /// To be called whenever the state has moved on. Does nothing inside an epoch.
-    pub fn end_epoch(&mut self, times: impl FnOnce() -> EpochTimes) -> Option<Action> {
+    /// To be called whenever the state has moved on.
+    pub fn evaluation(&mut self, end_epoch: impl FnOnce() -> EpochTimes) -> Option<Action> {
         let State { step, epoch_loss, epoch_samples, .. } = self.state;
-        (self.diverged.is_none() && self.plan.is_epoch_end(step)).then(|| {
-            let times = times();
-            self.unscored.push_back(Epoch {
-                epoch: self.plan.epochs_in(step),
-                step,
-                samples: epoch_samples,
-                loss: epoch_loss / epoch_samples as f64,
-                scores: Scores::default(),
-                train_seconds: times.total.as_secs_f64(),
-                longest_stall_seconds: times.longest_stall.as_secs_f64(),
-            });
-            Action::Evaluate(self.state.parameters(&self.plan))
+        let epoch = self.plan.is_epoch_end(step).then(end_epoch).map(|times| Epoch {
+            epoch: self.plan.epochs_in(step),
+            step,
+            samples: epoch_samples,
+            loss: epoch_loss / epoch_samples as f64,
+            scores: Scores::default(),
+            train_seconds: times.total.as_secs_f64(),
+            longest_stall_seconds: times.longest_stall.as_secs_f64(),
+        });
+        let with_train = self.eval_every.is_some_and(|every| step % every == 0);
+        (self.diverged.is_none() && (epoch.is_some() || with_train)).then(|| {
+            self.unscored.push_back((step, epoch));
+            Action::Evaluate { parameters: self.state.parameters(&self.plan), with_train }
         })
     }
 
-    pub fn evaluated(&mut self, scores: Scores) -> Action {
-        let epoch = self.unscored.pop_front().expect("each answer has its question");
-        let epoch = Epoch { scores, ..epoch };
-        if self.history.len() == EPOCHS_KEPT {
-            self.history.pop_front();
+    pub fn evaluated(&mut self, scores: Scores) {
+        let (step, epoch) = self.unscored.pop_front().expect("each answer has its question");
+        self.notices.extend(scores.train_accuracy.map(|_| Notice::Point { step, scores }));
+        if let Some(epoch) = epoch {
+            let epoch = Epoch { scores: Scores { train_accuracy: None, ..scores }, ..epoch };
+            if self.history.len() == EPOCHS_KEPT {
+                self.history.pop_front();
+            }
+            self.history.push_back(epoch.clone());
+            self.notices.push(Notice::Epoch(epoch));
         }
-        self.history.push_back(epoch.clone());
-        Action::Announce(Notice::Epoch(epoch))
     }
 
     pub fn saved(&mut self, now: Time, result: Result<Option<String>, String>) {
@@ -261,7 +287,7 @@ impl Ledger {
     fn begin_save(&mut self) -> Option<Action> {
         let Saving::Waiting(state) = &self.saving else { return None };
         let (state, step) = (state.clone(), state.step);
-        if self.unscored.front().is_some_and(|epoch| epoch.step <= step) {
+        if self.unscored.front().is_some_and(|&(unscored, _)| unscored <= step) {
             return None;
         }
         self.saving = Saving::Writing { step };

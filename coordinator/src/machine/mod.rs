@@ -17,6 +17,7 @@ mod team;
 mod worker;
 
 use std::collections::{BTreeMap, VecDeque};
+use std::num::NonZeroU64;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -62,7 +63,11 @@ pub enum Action {
     Send(WorkerId, order::Kind, Tensor),
     /// Closes the connection. With a reason, the worker is refused.
     Dismiss(WorkerId, Option<String>),
-    Evaluate(Tensor),
+    /// Scores these parameters, if so asked on the training set too.
+    Evaluate {
+        parameters: Tensor,
+        with_train: bool,
+    },
     Save(Checkpoint),
     Announce(Notice),
 }
@@ -75,6 +80,8 @@ pub struct Settings {
     pub min_workers: usize,
     /// Each worker uses all the cores that they have together, so under `auto` one is enough.
     pub workers_overlap: bool,
+    /// The steps between two points of the learning curve.
+    pub eval_every: Option<NonZeroU64>,
     pub kernels: Kernels,
 }
 
@@ -111,7 +118,7 @@ impl Machine {
             settings.min_workers = 1;
         }
         Self {
-            ledger: Ledger::new(job.plan.clone(), from),
+            ledger: Ledger::new(job.plan.clone(), settings.eval_every, from),
             meter: Meter::default(),
             workers: Workers::new(),
             departed: VecDeque::new(),
@@ -150,7 +157,7 @@ impl Machine {
                 }
             }
             Event::Left(id, reason) => self.lose(id, reason),
-            Event::Evaluated(scores) => self.actions.push(self.ledger.evaluated(scores)),
+            Event::Evaluated(scores) => self.ledger.evaluated(scores),
             Event::Saved(result) => self.ledger.saved(now, result),
             Event::Stop => self.recall_until = self.recall_until.or(Some(now + RECALL)),
         }

@@ -90,7 +90,7 @@ impl Machine {
             self.ledger.apply(self.settings.kernels, &self.sums);
             self.sums.clear();
             self.measure(now, 1, samples, compute, transfer);
-            self.actions.extend(self.ledger.end_epoch(|| self.meter.end_epoch(now)));
+            self.actions.extend(self.ledger.evaluation(|| self.meter.end_epoch(now)));
         }
         Ok(())
     }
@@ -135,7 +135,7 @@ impl Machine {
         }
         if !is_void && state.step != self.ledger.state().step {
             self.ledger.adopt(state)?;
-            self.actions.extend(self.ledger.end_epoch(|| self.meter.end_epoch(now)));
+            self.actions.extend(self.ledger.evaluation(|| self.meter.end_epoch(now)));
         }
         renew(worker, now, step, lease_patience(plan, worker));
         worker.assignment.take_if(|_| snapshot.is_last);

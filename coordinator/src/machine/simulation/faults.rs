@@ -53,8 +53,8 @@ fn survives(seed: u64, workers: u64, bug: fn(&mut Machine)) -> bool {
     let is_large = workers > 16;
     let shards = if is_large { 256 } else { 1 << random.below(5) };
     let batch = shards + random.below(20);
-    let optimizer =
-        ["'sgd'", "'sgd'\nmomentum = 0.9", "'adamw'\nshift = 1"][random.below(3) as usize];
+    let optimizer = ["'sgd'", "'sgd'\nmomentum = 0.9", "'adamw'\nshift = 1\ndropout = 0.2"]
+        [random.below(3) as usize];
     let recipe = format!(
         "hidden = [6]\nepochs = {}\nbatch_size = {batch}\nshards = {shards}\noptimizer = {optimizer}",
         if is_large { 4 } else { 8 }
@@ -63,6 +63,8 @@ fn survives(seed: u64, workers: u64, bug: fn(&mut Machine)) -> bool {
     let spread = if is_large || seed.is_multiple_of(2) { Spread::All } else { Spread::Auto };
     let mut world = World::new(job.clone(), spread, seed);
     world.bug = bug;
+    world.eval_every =
+        std::num::NonZeroU64::new(random.below(4)).filter(|_| seed.is_multiple_of(5));
     let workers = if is_large { workers } else { 1 + random.below(workers) };
     catch_unwind(AssertUnwindSafe(|| disturbed(&mut world, workers))).is_ok_and(|outcome| {
         let expected = undisturbed(&job);
@@ -78,7 +80,7 @@ fn undisturbed(job: &Job) -> Outcome {
     while state.step < plan.steps() {
         trainer.step(&mut state).unwrap();
         if plan.is_epoch_end(state.step) {
-            let accuracy = score(job, kernels, &state.parameters(plan)).test_accuracy;
+            let accuracy = score(job, kernels, &state.parameters(plan), false).test_accuracy;
             let loss = state.epoch_loss / state.epoch_samples as f64;
             epochs.push((plan.epochs_in(state.step), state.epoch_samples, loss, accuracy));
         }

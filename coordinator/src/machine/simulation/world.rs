@@ -20,6 +20,7 @@ pub struct World {
     /// `None` while the coordinator is down.
     pub coordinator: Option<Coordinator>,
     pub spread: Spread,
+    pub eval_every: Option<std::num::NonZeroU64>,
     pub disk: Vec<Vec<u8>>,
     pub disk_full_until: Time,
     /// The history and the fingerprint, once the job is done.
@@ -72,6 +73,7 @@ impl World {
             processes: Vec::new(),
             coordinator: None,
             spread,
+            eval_every: None,
             disk: Vec::new(),
             disk_full_until: Time::ZERO,
             result: None,
@@ -194,6 +196,7 @@ impl World {
             spread,
             min_workers: 1,
             workers_overlap: false,
+            eval_every: self.eval_every,
             kernels,
         };
         let machine = Machine::new(self.job.clone(), settings, from, self.now.as_nanos() as u64);
@@ -253,10 +256,11 @@ impl World {
                     self.refusals.extend(reason);
                     self.hang_up(id);
                 }
-                Action::Evaluate(parameters) => {
+                Action::Evaluate { parameters, with_train } => {
                     coordinator.evaluated_at = coordinator.evaluated_at.max(self.now) + delay;
                     let time = coordinator.evaluated_at;
-                    let scores = driver::score(&self.job, Kernels::vector(), &parameters);
+                    let scores =
+                        driver::score(&self.job, Kernels::vector(), &parameters, with_train);
                     self.at(time, Happening::Answer(started, Event::Evaluated(scores)));
                 }
                 Action::Save(checkpoint) => {
@@ -269,7 +273,7 @@ impl World {
                 }
                 Action::Announce(Notice::Failed(reason)) => panic!("{reason}"),
                 Action::Announce(Notice::Stopped { .. }) => self.crash(),
-                Action::Announce(Notice::Epoch(_)) => {}
+                Action::Announce(Notice::Epoch(_) | Notice::Point { .. }) => {}
             }
         }
     }

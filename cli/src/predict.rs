@@ -1,0 +1,159 @@
+//! `lockstep predict`
+
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+use anyhow::{Result, ensure};
+use clap::Args;
+use lockstep::datasets::Origin;
+use lockstep_common::{Dataset, Kernels, Model, Prediction};
+use lockstep_formats::{Split, picture, sheet, write};
+use rayon::prelude::*;
+use serde_json::json;
+
+use crate::data::Choice;
+use crate::terminal;
+
+/// How many classes a line of text names.
+const CLASSES_SHOWN: usize = 3;
+
+/// Classify pictures, folders of them, or a data set
+#[derive(Args)]
+#[command(after_help = "Examples:\n  lockstep predict model.safetensors my-seven.jpg --show\n  \
+    lockstep predict model.safetensors mnist --random 5\n  \
+    lockstep predict model.safetensors test.csv --submission submission.csv")]
+pub struct Predict {
+    /// A model.safetensors that Lockstep wrote
+    model: PathBuf,
+
+    /// PNG, JPEG or BMP pictures, folders, or data as --data takes it
+    #[arg(required = true, value_name = "FILE")]
+    files: Vec<PathBuf>,
+
+    #[command(flatten)]
+    choice: Choice,
+
+    /// Draw what the network saw
+    #[arg(long)]
+    show: bool,
+
+    /// Write Kaggle's `ImageId,Label` instead of printing
+    #[arg(long, value_name = "CSV")]
+    submission: Option<PathBuf>,
+
+    /// Print a line of JSON for each image
+    #[arg(long)]
+    json: bool,
+}
+
+/// The images to classify, and where each came from: a file and, for a data set, an index.
+#[derive(Default)]
+struct Batch {
+    pixels: Vec<u8>,
+    places: Vec<(PathBuf, Option<usize>)>,
+    failures: usize,
+}
+
+impl Predict {
+    pub fn run(self) -> Result<ExitCode> {
+        let model = Model::load(&self.model)?;
+        let mut batch = Batch::default();
+        // Pictures that follow one another are prepared in parallel.
+        for files in self.files.chunk_by(|a, b| picture::is_picture(a) && picture::is_picture(b)) {
+            let pictures =
+                if files[0].is_dir() { picture::in_folder(&files[0])? } else { files.to_vec() };
+            match pictures.first().is_some_and(|first| picture::is_picture(first)) {
+                true => batch.add_pictures(pictures, &model),
+                false => batch.add_data(&files[0], &self.choice, &model)?,
+            }
+        }
+        if !batch.places.is_empty() {
+            let images = Dataset::unlabelled(model.shape, std::mem::take(&mut batch.pixels))?;
+            self.report(&model, &images, &batch)?;
+        }
+        Ok(if batch.failures == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+    }
+
+    fn report(&self, model: &Model, images: &Dataset, batch: &Batch) -> Result<()> {
+        let predictions = model.predict(Kernels::vector(), images)?;
+        if let Some(path) = &self.submission {
+            ensure!(batch.failures == 0, "no submission is written, since its rows would be off");
+            write::submission(
+                predictions.iter().map(|prediction| &*model.classes[prediction.class]),
+                path,
+            )?;
+            return terminal::print(&format!(
+                "wrote {} labels to {}",
+                predictions.len(),
+                path.display()
+            ));
+        }
+        let line = |(row, prediction): (usize, &Prediction)| {
+            let (file, index) = &batch.places[row];
+            let line = if self.json {
+                as_json(model, file, *index, prediction)
+            } else {
+                as_text(model, file, *index, prediction)
+            };
+            match self.show && !self.json {
+                true => format!("{line}\n{}", sheet::as_text(model.shape, images.image(row))),
+                false => line,
+            }
+        };
+        terminal::print(
+            &predictions.par_iter().enumerate().map(line).collect::<Vec<_>>().join("\n"),
+        )
+    }
+}
+
+impl Batch {
+    /// One bad picture does not keep the others from their answers.
+    fn add_pictures(&mut self, files: Vec<PathBuf>, model: &Model) {
+        let prepared: Vec<_> = files.par_iter().map(|file| picture::prepare(file, model)).collect();
+        for (file, pixels) in files.into_iter().zip(prepared) {
+            match pixels {
+                Ok(pixels) => {
+                    self.pixels.extend(pixels);
+                    self.places.push((file, None));
+                }
+                Err(error) => {
+                    terminal::note(&format!("error: {error:#}"));
+                    self.failures += 1;
+                }
+            }
+        }
+    }
+
+    fn add_data(&mut self, file: &Path, choice: &Choice, model: &Model) -> Result<()> {
+        let data = Origin::find(file, Some(model.shape))?.read(choice.split(Split::Test))?;
+        model.check_shape(data.shape())?;
+        for index in choice.indices(data.len(), data.len())? {
+            self.pixels.extend(data.image(index));
+            self.places.push((file.to_owned(), Some(index)));
+        }
+        Ok(())
+    }
+}
+
+fn as_json(model: &Model, file: &Path, index: Option<usize>, prediction: &Prediction) -> String {
+    let name = &model.classes[prediction.class];
+    let number = name.parse::<i64>().ok().filter(|number| number.to_string() == *name);
+    let label = number.map_or_else(|| json!(name), |number| json!(number));
+    json!({"file": file.to_string_lossy(), "index": index, "label": label, "probabilities": prediction.probabilities}).to_string()
+}
+
+fn as_text(model: &Model, file: &Path, index: Option<usize>, prediction: &Prediction) -> String {
+    let mut ranked: Vec<_> = model.classes.iter().zip(&prediction.probabilities).collect();
+    ranked.sort_by(|a, b| b.1.total_cmp(a.1));
+    let likeliest = ranked
+        .iter()
+        .take(CLASSES_SHOWN)
+        .map(|&(name, &share)| format!("{name}: {}", terminal::percent(share.into())));
+    terminal::one_line(&format!(
+        "{}{}: {}  ({})",
+        file.display(),
+        index.map_or(String::new(), |index| format!(" #{index}")),
+        model.classes[prediction.class],
+        likeliest.collect::<Vec<_>>().join(", ")
+    ))
+}

@@ -1,0 +1,307 @@
+//! Labelled images, kept as bytes.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use anyhow::{Context, Result, ensure};
+use serde::{Deserialize, Serialize};
+
+use crate::kernels::{Kernels, prefetch};
+use crate::limits;
+use crate::random::{Purpose, Random};
+use crate::tensor::{Line, floats_mut};
+
+/// A pixel's byte becomes the input `byte * scale + offset`.
+#[derive(Clone, Copy)]
+pub struct PixelMap {
+    pub scale: f32,
+    pub offset: f32,
+}
+
+pub struct Data {
+    pub train: Dataset,
+    pub test: Dataset,
+}
+
+#[derive(Clone, PartialEq)]
+pub struct Dataset {
+    shape: Shape,
+    images: Vec<u8>,
+    /// Indices into `names`. All 0 if there are none.
+    labels: Vec<u16>,
+    names: Vec<String>,
+}
+
+/// An image is stored row by row, with a pixel's channels side by side.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Shape {
+    pub height: usize,
+    pub width: usize,
+    /// 1 for grey, 3 for colour.
+    pub channels: usize,
+}
+
+impl Dataset {
+    pub fn unlabelled(shape: Shape, images: Vec<u8>) -> Result<Self> {
+        let count = images.len().checked_div(shape.pixels()).unwrap_or(0);
+        shape.check(count)?;
+        ensure!(images.len() == count * shape.pixels(), "the last image of {shape} is cut off");
+        Ok(Self { shape, images, labels: vec![0; count], names: Vec::new() })
+    }
+
+    /// Gives each image its class. The classes are those that occur, in [`natural_order`].
+    pub fn with_labels<Name: Ord + ToString>(mut self, labels: &[Name]) -> Result<Self> {
+        let (count, found) = (self.len(), labels.len());
+        ensure!(found == count, "there are {count} images, but {found} labels");
+        let mut distinct = BTreeMap::new();
+        for (place, label) in self.labels.iter_mut().zip(labels) {
+            let next = distinct.len() as u16;
+            *place = *distinct.entry(label).or_insert(next);
+            let limit = limits::CLASSES;
+            ensure!(distinct.len() <= limit, "the labels are past the limit of {limit} classes");
+        }
+        self.names = vec![String::new(); distinct.len()];
+        distinct
+            .into_iter()
+            .for_each(|(name, index)| self.names[usize::from(index)] = name.to_string());
+        let names = all_names([&self]);
+        self.with_names(names)
+    }
+
+    /// The same classes, numbered as in `names`, which may have more.
+    pub fn with_names(self, names: Vec<String>) -> Result<Self> {
+        Ok(Self { labels: self.labels_among(&names)?, names, ..self })
+    }
+
+    /// Each image's class as an index into `names`.
+    pub fn labels_among(&self, names: &[String]) -> Result<Vec<u16>> {
+        ensure!(self.has_labels(), "the data has no labels");
+        let index = |name: &String| {
+            let found = names.iter().position(|other| other == name).map(|index| index as u16);
+            found.with_context(|| format!("the data has a class {name:?}, and the model has not"))
+        };
+        let indices = self.names.iter().map(index).collect::<Result<Vec<_>>>()?;
+        Ok(self.labels.iter().map(|&label| indices[usize::from(label)]).collect())
+    }
+
+    pub fn has_labels(&self) -> bool {
+        !self.names.is_empty()
+    }
+
+    /// Of the classes.
+    pub fn names(&self) -> &[String] {
+        &self.names
+    }
+
+    /// Whether the images are prepared as MNIST's are: light on dark, and fitted into 20 of 28 pixels.
+    pub fn has_centred_digits(&self) -> bool {
+        let is_fitted = |&index: &usize| {
+            let lit = || {
+                (0..)
+                    .zip(self.image(index))
+                    .filter(|(_, pixel)| **pixel > 0)
+                    .map(|(place, _)| place)
+            };
+            let span = |axis: fn(usize) -> usize| lit().map(axis).max().zip(lit().map(axis).min());
+            let sides = [span(|place| place / 28), span(|place| place % 28)];
+            sides
+                .iter()
+                .flatten()
+                .map(|(last, first)| last - first + 1)
+                .max()
+                .is_some_and(|side| (18..=21).contains(&side))
+        };
+        let looked_at = self.len().min(500);
+        self.shape == Shape::MNIST && (0..looked_at).filter(is_fitted).count() * 10 >= looked_at * 9
+    }
+
+    /// Speckled 5 x 7 images of three classes, each with one bright row. For tests and self-checks.
+    pub fn synthetic(count: usize, seed: u64) -> Self {
+        let shape = Shape::grey(5, 7);
+        let mut random = Random::new(seed, Purpose::Testing, 0, 0);
+        let labels: Vec<u16> = (0..count).map(|index| (index % 3) as u16).collect();
+        let mut images = Vec::new();
+        for &label in &labels {
+            images.extend((0..shape.pixels()).map(|pixel| {
+                let lit = pixel / shape.width == usize::from(label) || random.below(4) == 0;
+                if lit { random.below(256) as u8 } else { 0 }
+            }));
+        }
+        Self { shape, images, labels, names: ["0", "1", "2"].map(String::from).into() }
+    }
+
+    /// The labels as little-endian 16-bit numbers, after the images.
+    pub fn to_bytes(&self) -> Vec<u8> {
+        [&self.images[..], bytemuck::cast_slice(&self.labels)].concat()
+    }
+
+    pub fn with_capacity(shape: Shape, count: usize) -> Self {
+        let images = Vec::with_capacity(count * shape.pixels());
+        Self { shape, images, labels: Vec::with_capacity(count), names: Vec::new() }
+    }
+
+    /// Appends samples as [`Dataset::to_bytes`] wrote them.
+    pub fn extend_from_bytes(&mut self, bytes: &[u8]) -> Result<()> {
+        let sample_bytes = self.shape.pixels() + size_of::<u16>();
+        ensure!(bytes.len().is_multiple_of(sample_bytes), "the last sample is cut off");
+        let (images, labels) = bytes.split_at(bytes.len() / sample_bytes * self.shape.pixels());
+        self.images.extend_from_slice(images);
+        self.labels.extend(labels.as_chunks().0.iter().map(|&pair| u16::from_le_bytes(pair)));
+        Ok(())
+    }
+
+    pub fn shape(&self) -> Shape {
+        self.shape
+    }
+
+    pub fn len(&self) -> usize {
+        self.labels.len()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.labels.is_empty()
+    }
+
+    /// One more than the highest label.
+    pub fn classes(&self) -> usize {
+        self.labels.iter().max().map_or(0, |&label| usize::from(label) + 1)
+    }
+
+    pub fn labels(&self) -> &[u16] {
+        &self.labels
+    }
+
+    pub fn images(&self) -> &[u8] {
+        &self.images
+    }
+
+    pub fn image(&self, index: usize) -> &[u8] {
+        &self.images[index * self.shape.pixels()..][..self.shape.pixels()]
+    }
+
+    pub fn select(&self, indices: impl ExactSizeIterator<Item = usize>) -> Self {
+        let mut selection = Self::with_capacity(self.shape, indices.len());
+        for index in indices {
+            selection.images.extend_from_slice(self.image(index));
+            selection.labels.push(self.labels[index]);
+        }
+        Self { names: self.names.clone(), ..selection }
+    }
+
+    /// Writes an image as a network's inputs.
+    pub(crate) fn write_inputs(
+        &self,
+        kernels: Kernels,
+        map: PixelMap,
+        index: usize,
+        inputs: &mut [Line],
+    ) {
+        fearless_simd::dispatch!(kernels.0, _ => {
+            for (input, &pixel) in floats_mut(inputs).iter_mut().zip(self.image(index)) {
+                *input = f32::from(pixel) * map.scale + map.offset;
+            }
+        });
+    }
+
+    pub(crate) fn prefetch(&self, index: usize) {
+        self.image(index).chunks(Line::BYTES).take(64).for_each(|line| prefetch(line.as_ptr()));
+        prefetch(&self.labels[index]);
+    }
+}
+
+impl Data {
+    /// For data that comes without a test set: a fixed, random tenth becomes one.
+    pub fn hold_out(all: Dataset) -> Result<Self> {
+        ensure!(all.len() > 1, "one image is too few to train and to test on");
+        let mut order: Vec<usize> = (0..all.len()).collect();
+        Random::new(0, Purpose::HoldOut, 0, 0).shuffle(&mut order);
+        let (test, train) = order.split_at_mut(all.len().div_ceil(10));
+        let [train, test] = [train, test].map(|indices| {
+            indices.sort();
+            all.select(indices.iter().copied())
+        });
+        Ok(Self { train, test })
+    }
+}
+
+/// The classes of these sets together.
+pub fn all_names<'a>(sets: impl IntoIterator<Item = &'a Dataset>) -> Vec<String> {
+    let names: BTreeSet<&String> = sets.into_iter().flat_map(|set| &set.names).collect();
+    let mut names: Vec<String> = names.into_iter().cloned().collect();
+    names.sort_by_cached_key(|name| natural_order(name));
+    names
+}
+
+/// A key by which `2` sorts before `10`, and `fc2` before `fc10`.
+pub fn natural_order(name: &str) -> Vec<(usize, Vec<u8>)> {
+    let runs = name.as_bytes().chunk_by(|a, b| a.is_ascii_digit() == b.is_ascii_digit());
+    let key = |run: &[u8]| match run[0].is_ascii_digit() {
+        true => {
+            let digits: Vec<u8> = run.iter().copied().skip_while(|&digit| digit == b'0').collect();
+            (digits.len(), digits)
+        }
+        false => (usize::MAX, run.to_vec()),
+    };
+    runs.map(key).collect()
+}
+
+impl Shape {
+    pub const MNIST: Self = Self::grey(28, 28);
+
+    pub const fn grey(height: usize, width: usize) -> Self {
+        Self { height, width, channels: 1 }
+    }
+
+    /// The bytes of an image, and so a network's inputs.
+    pub fn pixels(self) -> usize {
+        self.height.saturating_mul(self.width).saturating_mul(self.channels)
+    }
+
+    /// Checks that `count` such images are at least one, and within the limits.
+    pub fn check(self, count: usize) -> Result<()> {
+        ensure!(
+            matches!(self.channels, 1 | 3),
+            "an image has 1 or 3 channels, not {}",
+            self.channels
+        );
+        ensure!(count > 0 && self.pixels() > 0, "{count} images of {self} are no data");
+        let limit = limits::IMAGE_PIXELS;
+        ensure!(self.pixels() <= limit, "images of {self} are past the limit of {limit} pixels");
+        ensure!(
+            count <= limits::SAMPLES && count * self.pixels() <= limits::DATA_BYTES,
+            "{count} images of {self} are past the limit of {} images and {} GiB",
+            limits::SAMPLES,
+            limits::DATA_BYTES >> 30
+        );
+        Ok(())
+    }
+}
+
+impl std::fmt::Display for Shape {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(
+            f,
+            "{} x {}{}",
+            self.height,
+            self.width,
+            if self.channels == 1 { "" } else { " in colour" }
+        )
+    }
+}
+
+impl std::str::FromStr for Shape {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        match text.split(['x', 'X']).map(|size| size.trim().parse()).collect::<Vec<_>>()[..] {
+            [Ok(height), Ok(width)] => Ok(Self::grey(height, width)),
+            [Ok(height), Ok(width), Ok(channels @ (1 | 3))] => Ok(Self { height, width, channels }),
+            _ => Err("expected HEIGHTxWIDTH, or HEIGHTxWIDTHx3 for colour"),
+        }
+    }
+}
+
+impl std::fmt::Debug for Dataset {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "Dataset({} images of {})", self.len(), self.shape)
+    }
+}

@@ -1,0 +1,44 @@
+//! Model files, whole and damaged.
+
+use lockstep_common::{Data, Dataset, Job, Model, Purpose, Random, Recipe};
+
+fn model() -> Model {
+    let data = Data { train: Dataset::synthetic(9, 1), test: Dataset::synthetic(9, 2) };
+    let job = Job::new(
+        Recipe::parse("hidden = [4]\nactivation = 'tanh'\npixel_range = [-1, 0.3]", &[]).unwrap(),
+        data,
+        None,
+    )
+    .unwrap();
+    job.model(&job.first_state())
+}
+
+#[test]
+fn a_model_file_has_the_documented_tensors_and_loads_back() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    model().save(file.path()).unwrap();
+    assert_eq!(Model::load(file.path()).unwrap(), model());
+    let bytes = std::fs::read(file.path()).unwrap();
+    let tensors = safetensors::SafeTensors::deserialize(&bytes).unwrap();
+    let shape = |name| tensors.tensor(name).unwrap().shape().to_vec();
+    assert_eq!([shape("layers.0.weight"), shape("layers.1.bias")], [vec![4, 35], vec![3]]);
+}
+
+#[test]
+fn damage_never_panics_and_a_cut_never_passes() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    model().save(file.path()).unwrap();
+    let saved = std::fs::read(file.path()).unwrap();
+    let mut random = Random::new(0, Purpose::Testing, 0, 0);
+    let load_model = |bytes: &[u8]| {
+        std::fs::write(file.path(), bytes).unwrap();
+        Model::load(file.path()).is_ok()
+    };
+    for _ in 0..500 {
+        let place = random.below(500) as usize;
+        assert!(!load_model(&saved[..place]));
+        let mut damaged = saved.clone();
+        damaged[place] = random.below(256) as u8;
+        load_model(&damaged);
+    }
+}

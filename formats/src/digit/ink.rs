@@ -1,0 +1,131 @@
+//! Tells ink from paper, whatever their shades, the lighting and the grain.
+
+use image::imageops::{self, FilterType};
+use image::{GrayImage, Luma};
+use ndarray::{Array2, Axis};
+
+/// A larger picture is shrunk first. A hairline survives that, only fainter.
+const LARGEST_SIDE: u32 = 2000;
+/// The paper's shade is estimated on a grid of at most this many cells a side.
+const CELLS: u32 = 96;
+/// Ink must stand out from the paper by this share, besides the grain.
+const FAINTEST: f32 = 0.04;
+
+/// 0 for paper up to 255 for full ink. `None` if nothing stands out.
+pub(super) fn find(picture: GrayImage) -> Option<GrayImage> {
+    let mut picture = reduce(&picture, LARGEST_SIDE);
+    // The right guess removes the strokes, and so leaves the smoother paper.
+    let light_paper = paper(&picture);
+    imageops::invert(&mut picture);
+    let dark_paper = paper(&picture);
+    let paper = if roughness(&dark_paper) < roughness(&light_paper) {
+        dark_paper
+    } else {
+        imageops::invert(&mut picture);
+        light_paper
+    };
+
+    let (width, height) = picture.dimensions();
+    let paper = imageops::resize(&paper, width, height, FilterType::Triangle);
+    let mut ink = Array2::from_shape_fn((height as usize, width as usize), |(y, x)| {
+        let [paper, shade] =
+            [&paper, &picture].map(|image| f32::from(image[(x as u32, y as u32)][0]));
+        // A shadow darkens paper and ink by the same factor.
+        (paper - shade) / paper.max(64.0)
+    });
+    if width.max(height) >= 150 {
+        ink = smooth(&ink);
+    }
+    remove_ruled_lines(&mut ink);
+
+    let level = quantile(ink.iter().copied(), 0.5);
+    let grain = 1.5 * quantile(ink.iter().map(|value| (value - level).abs()), 0.5);
+    let strongest = strongest(&ink) - level;
+    (strongest > FAINTEST + 6.0 * grain).then(|| {
+        let (none, full) = (level + (0.2 * strongest).max(2.0 * grain), level + 0.8 * strongest);
+        GrayImage::from_fn(width, height, |x, y| {
+            Luma([((ink[(y as usize, x as usize)] - none) / (full - none) * 255.0) as u8])
+        })
+    })
+}
+
+fn reduce(picture: &GrayImage, side: u32) -> GrayImage {
+    let factor = picture.width().max(picture.height()).div_ceil(side);
+    imageops::thumbnail(
+        picture,
+        picture.width().div_ceil(factor),
+        picture.height().div_ceil(factor),
+    )
+}
+
+/// The picture without its dark strokes, on a coarse grid. Taking the lightest neighbour and then
+/// the darkest closes what is narrow, and keeps gradients and the edges of shadows.
+fn paper(picture: &GrayImage) -> GrayImage {
+    let cells = reduce(picture, CELLS);
+    let (width, height) = (cells.width() as usize, cells.height() as usize);
+    let reach = width.max(height).div_ceil(7);
+    let mut padded = Array2::from_shape_fn((height + 4 * reach, width + 4 * reach), |(y, x)| {
+        let inside =
+            |place: usize, size: usize| place.saturating_sub(2 * reach).min(size - 1) as u32;
+        cells[(inside(x, width), inside(y, height))][0]
+    });
+    for pick in [u8::max, u8::min] {
+        for window in [(1, 2 * reach + 1), (2 * reach + 1, 1)] {
+            let windows = ndarray::Zip::from(padded.windows(window));
+            padded = windows
+                .map_collect(|window| window.iter().copied().reduce(pick).unwrap_or_default());
+        }
+    }
+    GrayImage::from_fn(cells.width(), cells.height(), |x, y| {
+        Luma([padded[(y as usize, x as usize)]])
+    })
+}
+
+fn roughness(paper: &GrayImage) -> u64 {
+    let steps = paper.enumerate_pixels().flat_map(|(x, y, here)| {
+        let neighbours = [(x + 1, y), (x, y + 1)].map(|(x, y)| paper.get_pixel_checked(x, y));
+        neighbours.into_iter().flatten().map(|next| u64::from(here[0].abs_diff(next[0])).pow(2))
+    });
+    steps.sum()
+}
+
+/// The mean of each pixel and its neighbours, against grain.
+fn smooth(ink: &Array2<f32>) -> Array2<f32> {
+    let (height, width) = ink.dim();
+    let around =
+        |place: usize, size: usize| [place.saturating_sub(1), place, (place + 1).min(size - 1)];
+    let rows = Array2::from_shape_fn(ink.dim(), |(y, x)| {
+        around(x, width).map(|x| ink[(y, x)]).iter().sum::<f32>()
+    });
+    Array2::from_shape_fn(ink.dim(), |(y, x)| {
+        around(y, height).map(|y| rows[(y, x)]).iter().sum::<f32>() / 9.0
+    })
+}
+
+/// A ruled line runs through the whole picture. So may a tightly cropped 1, but that is full ink.
+fn remove_ruled_lines(ink: &mut Array2<f32>) {
+    let full = 0.6 * strongest(ink);
+    let lines = |axis| {
+        ink.axis_iter(Axis(axis))
+            .map(|line| quantile(line.iter().copied(), 0.2))
+            .collect::<Vec<_>>()
+    };
+    let [rows, columns] = [lines(0), lines(1)];
+    let is_cropped =
+        |lines: &[f32]| lines.iter().filter(|&&line| line >= full).count() * 12 > lines.len();
+    let shares = [&rows, &columns].map(|lines| if is_cropped(lines) { 0.0 } else { 1.0 });
+    for ((y, x), value) in ink.indexed_iter_mut() {
+        *value -= (shares[0] * rows[y]).max(shares[1] * columns[x]);
+    }
+}
+
+/// The strength of the ink, which a few specks must not decide.
+fn strongest(ink: &Array2<f32>) -> f32 {
+    quantile(ink.iter().copied(), 1.0 - (30.0 / ink.len() as f32).min(0.01))
+}
+
+fn quantile(values: impl Iterator<Item = f32>, share: f32) -> f32 {
+    let mut values: Vec<f32> = values.collect();
+    let index = ((values.len() as f32 * share) as usize).min(values.len() - 1);
+    *values.select_nth_unstable_by(index, f32::total_cmp).1
+}

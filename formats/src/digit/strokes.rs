@@ -1,0 +1,87 @@
+//! Finds the strokes that make up the digit, among specks and the paper's edges.
+
+use image::{GrayImage, Luma};
+
+/// A pixel belongs to a stroke from this much ink on.
+const INKED: u8 = 80;
+
+/// Pixels of ink that touch.
+struct Stroke {
+    pixels: Vec<(u32, u32)>,
+    mass: u64,
+    /// The first and the last column, and the first and the last row.
+    bounds: [[u32; 2]; 2],
+}
+
+/// The heaviest stroke and those near it, cropped.
+pub(super) fn cut_out(ink: GrayImage) -> Option<GrayImage> {
+    let mut strokes = all_strokes(ink.clone());
+    let size = [ink.width(), ink.height()];
+    // What touches the frame is more likely a table or a finger, unless it is all there is.
+    let weight = |stroke: &Stroke| {
+        let touches = stroke
+            .bounds
+            .iter()
+            .zip(size)
+            .any(|(&[first, last], size)| first == 0 || last + 1 == size);
+        stroke.mass / if touches { 8 } else { 1 }
+    };
+    let heaviest = (0..strokes.len()).max_by_key(|&index| weight(&strokes[index]))?;
+    let mut digit = strokes.swap_remove(heaviest);
+    strokes.retain(|stroke| stroke.mass * 60 >= digit.mass);
+    while let Some(near) = strokes.iter().position(|stroke| digit.is_near(stroke)) {
+        for pixel in strokes.swap_remove(near).pixels {
+            digit.add(pixel, 0);
+        }
+    }
+
+    let [[left, right], [top, bottom]] = digit.bounds;
+    let mut cut = GrayImage::new(right - left + 1, bottom - top + 1);
+    digit.pixels.into_iter().for_each(|(x, y)| cut[(x - left, y - top)] = ink[(x, y)]);
+    Some(cut)
+}
+
+fn all_strokes(mut ink: GrayImage) -> Vec<Stroke> {
+    let (width, height) = ink.dimensions();
+    let mut strokes = Vec::new();
+    for (x, y) in (0..height).flat_map(|y| (0..width).map(move |x| (x, y))) {
+        if ink[(x, y)][0] < INKED {
+            continue;
+        }
+        let mut stroke = Stroke { pixels: Vec::new(), mass: 0, bounds: [[x, x], [y, y]] };
+        let mut pending = vec![(x, y)];
+        while let Some((x, y)) = pending.pop() {
+            if let Some(Luma([shade @ INKED..])) = ink.get_pixel_mut_checked(x, y) {
+                stroke.add((x, y), std::mem::take(shade));
+                let around = |place: u32| [place.wrapping_sub(1), place, place + 1];
+                pending.extend(around(x).into_iter().flat_map(|x| around(y).map(|y| (x, y))));
+            }
+        }
+        strokes.push(stroke);
+    }
+    strokes
+}
+
+impl Stroke {
+    fn add(&mut self, (x, y): (u32, u32), shade: u8) {
+        self.pixels.push((x, y));
+        self.mass += u64::from(shade);
+        for ([first, last], place) in self.bounds.iter_mut().zip([x, y]) {
+            (*first, *last) = (place.min(*first), place.max(*last));
+        }
+    }
+
+    fn side(&self) -> u32 {
+        self.bounds.iter().map(|[first, last]| last - first + 1).max().unwrap_or_default()
+    }
+
+    /// A far longer stroke is no part of this digit, however near.
+    fn is_near(&self, other: &Stroke) -> bool {
+        let gaps = self
+            .bounds
+            .iter()
+            .zip(other.bounds)
+            .map(|(a, b)| a[0].max(b[0]).saturating_sub(a[1].min(b[1])));
+        gaps.max().unwrap_or_default() * 3 <= self.side() && other.side() <= 2 * self.side()
+    }
+}

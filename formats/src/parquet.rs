@@ -1,0 +1,57 @@
+//! Parquet as Hugging Face stores image sets: a column of picture files, and one of labels.
+
+use anyhow::{Context, Result, bail, ensure};
+use bytes::Bytes;
+use lockstep_common::{Dataset, limits};
+use parquet::file::reader::{FileReader, SerializedFileReader};
+use parquet::record::Field;
+
+use crate::picture;
+
+/// `files` are the parts of one split, in order.
+pub(crate) fn read(files: impl Iterator<Item = Result<Vec<u8>>>) -> Result<Dataset> {
+    let (mut pictures, mut labels, mut unpacked) = (Vec::new(), Vec::new(), 0u64);
+    for bytes in files {
+        let file = SerializedFileReader::new(Bytes::from(bytes?))
+            .context("the Parquet file is damaged or cut off")?;
+        for group in file.metadata().row_groups() {
+            // Every row costs memory, however well it packs.
+            let size = (group.total_byte_size() as u64)
+                .saturating_add((group.num_rows() as u64).saturating_mul(64));
+            unpacked = unpacked.saturating_add(size);
+        }
+        ensure!(
+            unpacked <= limits::FILE_BYTES,
+            "it unpacks past the limit of {} bytes",
+            limits::FILE_BYTES
+        );
+        for row in file.get_row_iter(None)? {
+            let (columns, number) = (row?.into_columns(), pictures.len() + 1);
+            let mut fields = columns.iter().flat_map(|(_, field)| match field {
+                Field::Group(parts) => parts.get_column_iter().map(|(_, part)| part).collect(),
+                field => vec![field],
+            });
+            let Some(Field::Bytes(picture)) = fields.find(|field| matches!(field, Field::Bytes(_)))
+            else {
+                bail!("row {number} has no picture; expected the columns `image.bytes` and `label`")
+            };
+            pictures.push(picture.clone());
+            match columns
+                .iter()
+                .find(|(name, _)| ["label", "labels", "class"].contains(&name.as_str()))
+            {
+                Some((_, Field::Null)) => bail!("row {number} has no label"),
+                Some((_, Field::Str(name))) => labels.push(name.clone()),
+                Some((_, field)) => labels.push(field.to_string()),
+                None => {}
+            }
+        }
+    }
+    let images = picture::gather(
+        pictures.len(),
+        |row| format!("row {}", row + 1),
+        |row| Ok(pictures[row].data().to_vec()),
+    )?;
+    // -1 is how such a set withholds its labels.
+    if labels.iter().all(|label| label == "-1") { Ok(images) } else { images.with_labels(&labels) }
+}
