@@ -10,7 +10,6 @@ from statistics import median
 
 import onnxruntime
 import pandas
-
 from contenders import BINARY, MNIST
 from peer import core_count, read_samples
 

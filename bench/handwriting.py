@@ -12,12 +12,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+from contenders import BINARY, MNIST
 from numpy.typing import NDArray
+from peer import Floats, read_samples
 from PIL import ExifTags, Image
 from scipy import ndimage
-
-from contenders import BINARY, MNIST
-from peer import Floats, read_samples
 
 BLACK, WHITE, BLUE, GREY = (0, 0, 0), (255, 255, 255), (30, 50, 170), (185, 180, 170)
 
@@ -45,7 +44,9 @@ KINDS = {
     "cropped to the strokes": Kind(cropped=True),
     "dark on transparent": Kind(paper=None, pen=9),
     "light on transparent": Kind(ink=WHITE, paper=None),
-    "blue pen, JPEG turned by EXIF": Kind((300, 400), ink=BLUE, pen=7, turned=True, extension="jpg"),
+    "blue pen, turned by EXIF": Kind(
+        (300, 400), ink=BLUE, pen=7, turned=True, extension="jpg"
+    ),
     "grey and grainy": Kind(ink=(70, 70, 70), paper=GREY, pen=9, grain=12, extension="jpg"),
     "unevenly lit": Kind((360, 480), ink=BLUE, paper=GREY, pen=7, grain=4, shade=0.6),
     "faint ruled lines": Kind((400, 400), ink=BLUE, pen=7, grain=3, ruled=True),

@@ -12,7 +12,6 @@ from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
-
 from workload import Workload, read_workload
 
 Floats = NDArray[np.float32]

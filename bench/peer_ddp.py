@@ -6,10 +6,9 @@ from functools import partial
 from pathlib import Path
 
 import torch
-from torch.nn.parallel import DistributedDataParallel
-
 from peer import load_job
 from peer_torch import train
+from torch.nn.parallel import DistributedDataParallel
 
 RANKS = 2
 

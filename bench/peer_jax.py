@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-
 from peer import Indices, initial_layers, load_job, run_epochs
 
 

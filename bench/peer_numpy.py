@@ -5,10 +5,9 @@ from collections.abc import Callable
 
 import numpy as np
 from numpy.typing import NDArray
+from peer import PIXELS, Floats, Indices, initial_layers, load_job, run_epochs
 from scipy.linalg.blas import sgemv, sger
 from scipy.special import expit
-
-from peer import PIXELS, Floats, Indices, initial_layers, load_job, run_epochs
 from workload import Workload
 
 BETA1, BETA2, EPSILON = 0.9, 0.999, 1e-8

@@ -9,9 +9,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
-
 from peer import CLASSES, PIXELS, core_count, read_samples
+from torch import nn
 
 SIDE = 28
 

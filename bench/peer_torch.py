@@ -3,9 +3,8 @@
 from collections.abc import Callable
 
 import torch
-from torch import nn
-
 from peer import Indices, Job, core_count, initial_layers, load_job, run_epochs
+from torch import nn
 
 
 def train(

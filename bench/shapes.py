@@ -8,7 +8,6 @@ from pathlib import Path
 from statistics import median
 
 import numpy as np
-
 from contenders import BENCH, BINARY
 
 # Each changes `medium` by these settings. Those with a size get made-up data without zeros.

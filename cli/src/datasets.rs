@@ -57,7 +57,9 @@ pub fn load(data: &Path, test_data: Option<&Path>, shape: Option<Shape>) -> Resu
     let train = train?;
     anyhow::ensure!(
         train.has_labels(),
-        "{data:?} has no labels to train on; `lockstep predict` can take it"
+        "{data:?} has no labels, only images of {}: `lockstep predict` can take those. \
+         If their size is another, give it with --shape",
+        train.shape()
     );
     match test? {
         Some(test) => Ok(Data { train, test }),

@@ -189,16 +189,21 @@ fn gradients_under_dropout_agree_with_finite_differences() {
             (loss, widen(&network.unpack(&gradient)))
         };
         let start = job.model(&job.first_state()).parameters;
-        let slopes = Array1::from_shape_fn(start.len(), |index| {
+        let (loss, gradient) = sum(&start);
+        let errors = Array1::from_shape_fn(start.len(), |index| {
             let [up, down] = [1e-3, -1e-3].map(|change| {
                 let mut moved = start.clone();
                 moved[index] += change;
-                sum(&moved).0
+                (sum(&moved).0 - loss) / f64::from(change)
             });
-            (up - down) / 2e-3
+            // In float32 the step must be so long that one side of it may cross ReLU's kink.
+            [up, down, (up + down) / 2.0]
+                .map(|slope| (slope - gradient[index]).abs())
+                .into_iter()
+                .fold(f64::MAX, f64::min)
         });
-        let error = largest(sum(&start).1 - &slopes);
-        assert!(error < 2e-3 * largest(slopes), "{activation}: {error}");
+        let error = largest(errors);
+        assert!(error < 2e-3 * largest(gradient), "{activation}: {error}");
     }
 }
 

@@ -117,7 +117,7 @@ impl Array {
     pub fn labels(&self) -> Result<Vec<i64>> {
         let width = match self.sizes[..] {
             [_] => 1,
-            [_, width @ 1..] => width,
+            [_, width] if width > 0 => width,
             _ => bail!("expected one label per image, found an array of {:?}", self.sizes),
         };
         ensure!(

@@ -13,7 +13,7 @@ pub(crate) fn encode(value: f64) -> Option<Code> {
     if f64::from(value as u8) == value {
         Some(value as Code)
     } else {
-        (0.0..1.0).contains(&value).then_some(FRACTION + (value * 255.0 + 0.5) as Code)
+        (0.0..1.0).contains(&value).then(|| FRACTION + (value * 255.0 + 0.5) as Code)
     }
 }
 

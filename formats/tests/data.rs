@@ -290,8 +290,9 @@ fn picture_folders_match_classes_by_name_and_skip_what_is_hidden() {
     )
     .unwrap();
     std::fs::rename(top.join("train"), top.join("Training")).unwrap();
-    ["Training/3/._00018.png", "Training/.DS_Store", "Training/3/Thumbs.db"]
-        .map(|name| std::fs::write(top.join(name), "x").unwrap());
+    for name in ["Training/3/._00018.png", "Training/.DS_Store", "Training/3/Thumbs.db"] {
+        std::fs::write(top.join(name), "x").unwrap();
+    }
     let source = Source::new(folder.path());
     assert_eq!(source.read(Split::Train).unwrap(), clean);
     assert_eq!(source.read(Split::Test).unwrap().labels_among(clean.names()).unwrap(), [7, 2]);

@@ -10,6 +10,7 @@ const LARGEST_SIDE: u32 = 2000;
 const CELLS: u32 = 96;
 /// Ink must stand out from the paper by this share, besides the grain.
 const FAINTEST: f32 = 0.04;
+const DARKEST_RULING: f32 = 0.35;
 
 /// 0 for paper up to 255 for full ink. `None` if nothing stands out.
 pub(super) fn find(picture: GrayImage) -> Option<GrayImage> {
@@ -38,9 +39,17 @@ pub(super) fn find(picture: GrayImage) -> Option<GrayImage> {
     }
     remove_ruled_lines(&mut ink);
 
-    let level = quantile(ink.iter().copied(), 0.5);
-    let grain = 1.5 * quantile(ink.iter().map(|value| (value - level).abs()), 0.5);
-    let strongest = strongest(&ink) - level;
+    // Both from low quantiles, because ink may cover most of a tight crop. The factors turn those
+    // of normal noise into its deviation and its mean.
+    let steps = ink
+        .iter()
+        .zip(ink.iter().skip(3 * width as usize))
+        .map(|(above, below)| (above - below).abs());
+    let grain = 2.2 * quantile(steps.chain([0.0]), 0.25);
+    let level = quantile(ink.iter().copied(), 0.1) + 1.3 * grain;
+    // A few specks must not decide how strong the ink is.
+    let strongest =
+        quantile(ink.iter().copied(), 1.0 - (30.0 / ink.len() as f32).min(0.01)) - level;
     (strongest > FAINTEST + 6.0 * grain).then(|| {
         let (none, full) = (level + (0.2 * strongest).max(2.0 * grain), level + 0.8 * strongest);
         GrayImage::from_fn(width, height, |x, y| {
@@ -61,24 +70,21 @@ fn reduce(picture: &GrayImage, side: u32) -> GrayImage {
 /// The picture without its dark strokes, on a coarse grid. Taking the lightest neighbour and then
 /// the darkest closes what is narrow, and keeps gradients and the edges of shadows.
 fn paper(picture: &GrayImage) -> GrayImage {
-    let cells = reduce(picture, CELLS);
-    let (width, height) = (cells.width() as usize, cells.height() as usize);
+    let mut cells = reduce(picture, CELLS);
+    let (width, height) = cells.dimensions();
     let reach = width.max(height).div_ceil(7);
-    let mut padded = Array2::from_shape_fn((height + 4 * reach, width + 4 * reach), |(y, x)| {
-        let inside =
-            |place: usize, size: usize| place.saturating_sub(2 * reach).min(size - 1) as u32;
-        cells[(inside(x, width), inside(y, height))][0]
-    });
+    let around = |place: u32, size: u32| place.saturating_sub(reach)..size.min(place + reach + 1);
     for pick in [u8::max, u8::min] {
-        for window in [(1, 2 * reach + 1), (2 * reach + 1, 1)] {
-            let windows = ndarray::Zip::from(padded.windows(window));
-            padded = windows
-                .map_collect(|window| window.iter().copied().reduce(pick).unwrap_or_default());
-        }
+        let picked =
+            |shades: &mut dyn Iterator<Item = u8>| Luma([shades.reduce(pick).unwrap_or_default()]);
+        let rows = GrayImage::from_fn(width, height, |x, y| {
+            picked(&mut around(x, width).map(|x| cells[(x, y)][0]))
+        });
+        cells = GrayImage::from_fn(width, height, |x, y| {
+            picked(&mut around(y, height).map(|y| rows[(x, y)][0]))
+        });
     }
-    GrayImage::from_fn(cells.width(), cells.height(), |x, y| {
-        Luma([padded[(y as usize, x as usize)]])
-    })
+    cells
 }
 
 fn roughness(paper: &GrayImage) -> u64 {
@@ -102,26 +108,15 @@ fn smooth(ink: &Array2<f32>) -> Array2<f32> {
     })
 }
 
-/// A ruled line runs through the whole picture. So may a tightly cropped 1, but that is full ink.
+/// A ruled line runs through the whole picture. So may a stroke in a tight crop, but it is darker.
 fn remove_ruled_lines(ink: &mut Array2<f32>) {
-    let full = 0.6 * strongest(ink);
-    let lines = |axis| {
-        ink.axis_iter(Axis(axis))
-            .map(|line| quantile(line.iter().copied(), 0.2))
-            .collect::<Vec<_>>()
-    };
-    let [rows, columns] = [lines(0), lines(1)];
-    let is_cropped =
-        |lines: &[f32]| lines.iter().filter(|&&line| line >= full).count() * 12 > lines.len();
-    let shares = [&rows, &columns].map(|lines| if is_cropped(lines) { 0.0 } else { 1.0 });
+    let [rows, columns] = [0, 1].map(|axis| {
+        let lines = ink.axis_iter(Axis(axis)).map(|line| quantile(line.iter().copied(), 0.2));
+        lines.map(|line| if line < DARKEST_RULING { line } else { 0.0 }).collect::<Vec<_>>()
+    });
     for ((y, x), value) in ink.indexed_iter_mut() {
-        *value -= (shares[0] * rows[y]).max(shares[1] * columns[x]);
+        *value -= rows[y].max(columns[x]);
     }
-}
-
-/// The strength of the ink, which a few specks must not decide.
-fn strongest(ink: &Array2<f32>) -> f32 {
-    quantile(ink.iter().copied(), 1.0 - (30.0 / ink.len() as f32).min(0.01))
 }
 
 fn quantile(values: impl Iterator<Item = f32>, share: f32) -> f32 {

@@ -51,7 +51,7 @@ fn all_strokes(mut ink: GrayImage) -> Vec<Stroke> {
         let mut stroke = Stroke { pixels: Vec::new(), mass: 0, bounds: [[x, x], [y, y]] };
         let mut pending = vec![(x, y)];
         while let Some((x, y)) = pending.pop() {
-            if let Some(Luma([shade @ INKED..])) = ink.get_pixel_mut_checked(x, y) {
+            if let Some(Luma([shade @ INKED..=255])) = ink.get_pixel_mut_checked(x, y) {
                 stroke.add((x, y), std::mem::take(shade));
                 let around = |place: u32| [place.wrapping_sub(1), place, place + 1];
                 pending.extend(around(x).into_iter().flat_map(|x| around(y).map(|y| (x, y))));
