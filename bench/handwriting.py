@@ -44,9 +44,7 @@ KINDS = {
     "cropped to the strokes": Kind(cropped=True),
     "dark on transparent": Kind(paper=None, pen=9),
     "light on transparent": Kind(ink=WHITE, paper=None),
-    "blue pen, turned by EXIF": Kind(
-        (300, 400), ink=BLUE, pen=7, turned=True, extension="jpg"
-    ),
+    "blue pen, turned by EXIF": Kind((300, 400), ink=BLUE, pen=7, turned=True, extension="jpg"),
     "grey and grainy": Kind(ink=(70, 70, 70), paper=GREY, pen=9, grain=12, extension="jpg"),
     "unevenly lit": Kind((360, 480), ink=BLUE, paper=GREY, pen=7, grain=4, shade=0.6),
     "faint ruled lines": Kind((400, 400), ink=BLUE, pen=7, grain=3, ruled=True),
@@ -56,16 +54,18 @@ KINDS = {
 
 
 def thin(mask: NDArray[np.bool_]) -> NDArray[np.bool_]:
-    """Wears strokes down to their middle lines, without breaking them."""
-    side = np.array([[-1, -1, -1], [0, 1, 0], [1, 1, 1]])
-    corner = np.array([[0, -1, -1], [1, 1, -1], [0, 1, 0]])
-    shapes = [np.rot90(shape, turns) for turns in range(4) for shape in (side, corner)]
-    before = np.zeros_like(mask)
-    while (before != mask).any():
+    """Wears strokes down to their middle lines, by Zhang and Suen's rule, which grows few barbs."""
+    clockwise = [(1, 0), (1, -1), (0, -1), (-1, -1), (-1, 0), (-1, 1), (0, 1), (1, 1)]
+    mask, before = np.pad(mask, 1), None
+    while before is None or (before != mask).any():
         before = mask
-        for shape in shapes:
-            mask = mask & ~ndimage.binary_hit_or_miss(mask, shape == 1, shape == -1)
-    return mask
+        for first in (2, 6):
+            ring = np.array([np.roll(mask, shift, (0, 1)) for shift in clockwise])
+            neighbours, runs = ring.sum(0), (ring & ~np.roll(ring, 1, 0)).sum(0)
+            a, b, c, d = np.roll(ring, -first, 0)[::2]
+            is_outer = (neighbours >= 3) & (neighbours <= 6) & (runs == 1) & ~(a & b & (c | d))
+            mask = mask & ~is_outer
+    return mask[1:-1, 1:-1]
 
 
 def coverage(digit: Floats, kind: Kind) -> Floats:

@@ -100,6 +100,7 @@ fn recipe_text(name: &str) -> Result<String> {
         Err(not_built_in) => {
             ensure!(Path::new(name).exists(), "there is no file {name}, and {not_built_in}");
             let bytes = files::read(Path::new(name), limits::RECIPE_BYTES)?;
+            ensure!(!bytes.trim_ascii().is_empty(), "{name} is empty");
             String::from_utf8(bytes).with_context(|| format!("{name} is not saved as UTF-8"))
         }
     }

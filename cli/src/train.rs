@@ -76,7 +76,7 @@ impl Train {
         let cores = flags::cores();
         let workers =
             self.workers.unwrap_or(if job.plan.is_worth_splitting() { cores.min(2) } else { 1 });
-        // Under `auto` one worker may end up with all the work, so it must be able to use every core.
+        // Under `auto` one worker may get all the work, so it must be able to use every core.
         let spread = self.job.spread();
         let threads = self.threads.unwrap_or(match spread {
             Spread::Auto => cores,

@@ -92,7 +92,7 @@ impl Dataset {
         &self.names
     }
 
-    /// Whether the images are prepared as MNIST's are: light on dark, and fitted into 20 of 28 pixels.
+    /// Whether the images are like MNIST's: light on dark, and fitted into 20 of 28 pixels.
     pub fn has_centred_digits(&self) -> bool {
         let is_fitted = |&index: &usize| {
             let lit = || {

@@ -145,7 +145,7 @@ impl Driver {
         self.machine.handle(self.started.elapsed(), event);
     }
 
-    /// Each action's tensor, ready to be sent. Large copies into shared memory are made in parallel.
+    /// Each action's tensor, ready to be sent. Large copies to shared memory run in parallel.
     fn payloads(&self, actions: &[Action]) -> Vec<Payload> {
         let parts = |action| match action {
             &Action::Send(id, _, ref tensor) => {

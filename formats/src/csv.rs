@@ -1,5 +1,6 @@
 //! A table with one image per row, as people and spreadsheets save it.
 
+use std::collections::HashMap;
 use std::io::Read;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -7,6 +8,7 @@ use csv::{ByteRecord, Reader, ReaderBuilder};
 use encoding_rs_io::DecodeReaderBytesBuilder;
 use lockstep_common::{Dataset, Shape, limits};
 use rayon::prelude::*;
+use unicode_normalization::UnicodeNormalization;
 
 use crate::pixels::{self, Code};
 
@@ -55,11 +57,12 @@ pub(crate) fn read(bytes: &[u8], given: Option<Shape>) -> Result<Dataset> {
         |index| table.place(starts[index / shape.pixels()], table.pixels[index % shape.pixels()]);
     let codes: Vec<&[Code]> = parts.iter().map(|part| &part.codes[..]).collect();
     let images = pixels::images(shape, pixels::decode(&codes, place)?)?;
-    if table.label.is_none() {
-        return Ok(images);
+    let Some(column) = table.label else { return Ok(images) };
+    let labels: Vec<&String> = parts.iter().flat_map(|part| &part.labels).collect();
+    if let Some((row, unlike)) = stray_label(&labels) {
+        bail!("{}: the label {:?} {unlike}", table.place(starts[row], column), labels[row]);
     }
-    let data =
-        images.with_labels(&parts.iter().flat_map(|part| &part.labels).collect::<Vec<_>>())?;
+    let data = images.with_labels(&labels)?;
     let last_pixels = || (0..data.len()).map(|index| data.image(index)[shape.pixels() - 1]);
     ensure!(
         table.label != Some(0)
@@ -245,11 +248,30 @@ fn number(cell: &[u8]) -> Option<f64> {
         .filter(|value: &f64| value.is_finite())
 }
 
+/// A slip in one cell must not become a class of its own. Returns its row, and what is odd.
+fn stray_label(labels: &[&String]) -> Option<(usize, String)> {
+    let is_word = |label: &&String| number(label.as_bytes()).is_none();
+    if labels.iter().copied().filter(is_word).count() * 10 <= labels.len() {
+        return Some((
+            labels.iter().position(is_word)?,
+            "is not a number, as the others are".to_owned(),
+        ));
+    }
+    let mut spellings = HashMap::new();
+    labels.iter().enumerate().find_map(|(row, &label)| {
+        // `A` and `a` are two classes where letters are classified.
+        let key = label.trim_end_matches('.').to_lowercase();
+        let first = *spellings.entry(key).or_insert(label);
+        (first != label && label.chars().count() > 1)
+            .then(|| (row, format!("is also spelled {first:?}")))
+    })
+}
+
 /// `5.0` is the class `5`. An apostrophe in front is how a spreadsheet keeps a cell as text.
 fn class_name(cell: &[u8]) -> String {
     match number(cell) {
         Some(value) if value.fract() == 0.0 && value.abs() < 1e15 => (value as i64).to_string(),
-        _ => String::from_utf8_lossy(cell).trim().trim_matches('\'').to_owned(),
+        _ => String::from_utf8_lossy(cell).trim().trim_matches('\'').nfkc().collect(),
     }
 }
 

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use lockstep_common::{Dataset, files, limits, natural_order};
+use unicode_normalization::UnicodeNormalization;
 use walkdir::WalkDir;
 
 use crate::source::{Source, Split, words};
@@ -174,7 +175,9 @@ fn read_pictures(folder: &Path, split: Option<Split>) -> Result<Option<Dataset>>
         |index| files[index].display().to_string(),
         |index| picture::read(&files[index]),
     )?;
-    let labels: Vec<String> = files.iter().map(|file| name(file.parent())).collect();
+    // macOS stores accents apart from their letters.
+    let labels: Vec<String> =
+        files.iter().map(|file| name(file.parent()).nfkc().collect()).collect();
     Ok(Some(if is_labelled { images.with_labels(&labels)? } else { images }))
 }
 

@@ -1,4 +1,4 @@
-//! From numbers to pixels: whole ones from 0 to 255, or fractions of 1. A file has one or the other.
+//! From numbers to pixels. A file has either whole ones from 0 to 255, or fractions of 1.
 
 use anyhow::{Result, bail, ensure};
 use lockstep_common::{Dataset, Shape};
@@ -42,7 +42,7 @@ pub(crate) fn images(shape: Shape, mut bytes: Vec<u8>) -> Result<Dataset> {
     Dataset::unlabelled(shape, bytes)
 }
 
-/// The shape of an image that is stored as a flat row. Only a grey square can be told by its length.
+/// The shape of an image stored as a flat row. Only a grey square can be told by its length.
 pub(crate) fn unflatten(pixels: usize, given: Option<Shape>) -> Result<Shape> {
     let shape = given.unwrap_or(Shape::grey(pixels.isqrt(), pixels.isqrt()));
     ensure!(

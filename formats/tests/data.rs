@@ -143,6 +143,14 @@ fn a_bad_table_gets_its_place_and_its_cause_named() {
             "line 2, column 2 is a fraction, but line 1, column 5 is above 1",
         ),
         ("1,0,0,0,0,0,9\n", "--shape"),
+        (
+            &("1,0,0,0,9\n".repeat(10) + "NaN,0,0,0,9"),
+            "line 11, column 1: the label \"NaN\" is not a number",
+        ),
+        (
+            "cat,0,0,0,9\nCAT.,0,0,0,9",
+            "line 2, column 1: the label \"CAT.\" is also spelled \"cat\"",
+        ),
         ("label,p1,p2,p3,p4\n", "no rows"),
         ("\n", "empty"),
         ("<!DOCTYPE html>", "a web page"),

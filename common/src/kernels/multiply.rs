@@ -27,7 +27,7 @@ pub struct Product<'a> {
     /// (depth, width), with rows `right_stride` lines apart.
     pub right: &'a [Line],
     pub right_stride: usize,
-    /// The next product's `right`, to be fetched meanwhile. Empty if all is in a near cache already.
+    /// The next product's `right`, to be fetched meanwhile. Empty if all is in a near cache.
     pub next_right: &'a [Line],
     /// In lines, at most [`super::PANEL_LINES`].
     pub width: usize,

@@ -14,7 +14,7 @@ use super::{Settings, Time, WorkerId, Workers};
 /// A team is judged on at least this much time and this many measurements.
 const WINDOW: Duration = Duration::from_millis(200);
 const FEWEST_MEASUREMENTS: usize = 4;
-/// A challenger wins below the first share of the team's time, and is stopped early past the second.
+/// A challenger wins below the first share of the team's time, and is cut short past the second.
 const WIN: f64 = 0.95;
 const HOPELESS: f64 = 1.5;
 /// Trials rest this many times as long as they have cost, so they take 2% of the time at most.

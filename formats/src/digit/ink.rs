@@ -15,16 +15,16 @@ const DARKEST_RULING: f32 = 0.35;
 /// 0 for paper up to 255 for full ink. `None` if nothing stands out.
 pub(super) fn find(picture: GrayImage) -> Option<GrayImage> {
     let mut picture = reduce(&picture, LARGEST_SIDE);
-    // The right guess removes the strokes, and so leaves the smoother paper.
-    let light_paper = paper(&picture);
-    imageops::invert(&mut picture);
-    let dark_paper = paper(&picture);
-    let paper = if roughness(&dark_paper) < roughness(&light_paper) {
-        dark_paper
-    } else {
+    let mut cells = reduce(&picture, CELLS);
+    let light = paper(&cells);
+    let light_misfit = misfit(&light, &cells);
+    imageops::invert(&mut cells);
+    let dark = paper(&cells);
+    let is_dark = misfit(&dark, &cells) < light_misfit;
+    if is_dark {
         imageops::invert(&mut picture);
-        light_paper
-    };
+    }
+    let paper = if is_dark { dark } else { light };
 
     let (width, height) = picture.dimensions();
     let paper = imageops::resize(&paper, width, height, FilterType::Triangle);
@@ -67,10 +67,10 @@ fn reduce(picture: &GrayImage, side: u32) -> GrayImage {
     )
 }
 
-/// The picture without its dark strokes, on a coarse grid. Taking the lightest neighbour and then
+/// A coarse picture without its dark strokes. Taking the lightest neighbour and then
 /// the darkest closes what is narrow, and keeps gradients and the edges of shadows.
-fn paper(picture: &GrayImage) -> GrayImage {
-    let mut cells = reduce(picture, CELLS);
+fn paper(cells: &GrayImage) -> GrayImage {
+    let mut cells = cells.clone();
     let (width, height) = cells.dimensions();
     let reach = width.max(height).div_ceil(7);
     let around = |place: u32, size: u32| place.saturating_sub(reach)..size.min(place + reach + 1);
@@ -87,12 +87,18 @@ fn paper(picture: &GrayImage) -> GrayImage {
     cells
 }
 
-fn roughness(paper: &GrayImage) -> u64 {
-    let steps = paper.enumerate_pixels().flat_map(|(x, y, here)| {
+/// The right guess removes the strokes, and so leaves the smoother paper. In a tight crop both
+/// guesses are smooth, but the right one is what the picture's edge mostly shows.
+fn misfit(paper: &GrayImage, cells: &GrayImage) -> u64 {
+    let (width, height) = paper.dimensions();
+    let at = |(x, y, here): (u32, u32, &Luma<u8>)| {
+        let gap = |other: &Luma<u8>| u64::from(here[0].abs_diff(other[0])).pow(2);
         let neighbours = [(x + 1, y), (x, y + 1)].map(|(x, y)| paper.get_pixel_checked(x, y));
-        neighbours.into_iter().flatten().map(|next| u64::from(here[0].abs_diff(next[0])).pow(2))
-    });
-    steps.sum()
+        let is_edge = x == 0 || y == 0 || x + 1 == width || y + 1 == height;
+        neighbours.into_iter().flatten().map(gap).sum::<u64>()
+            + u64::from(is_edge) * gap(&cells[(x, y)]) / 2
+    };
+    paper.enumerate_pixels().map(at).sum()
 }
 
 /// The mean of each pixel and its neighbours, against grain.

@@ -59,7 +59,7 @@ fn thicken(digit: &GrayImage) -> GrayImage {
         let neighbours = [(x + 1, y), (x.wrapping_sub(1), y), (x, y + 1), (x, y.wrapping_sub(1))];
         neighbours.into_iter().filter(|&(x, y)| !is_lit(x, y)).count()
     };
-    // A stroke's area is its width times half its outline. Pixel edges overstate an outline by 4/pi.
+    // A stroke's area is its width times half its outline. Pixel edges overstate that by 4/pi.
     let outline = lit().map(edges).sum::<usize>() as f32 * std::f32::consts::FRAC_PI_4;
     let width = 2.0 * lit().count() as f32 / outline;
     let radius = (((BOX * ZOOM) as f32 * STROKE_SHARE - width) / 2.0).max(0.0) as u32;
