@@ -175,6 +175,13 @@ def check_data_forms():
         folder("{}.csv.gz", frame),
     ]:
         assert fingerprint(data) == clean, data
+    table = saved(lambda path: parquet(path, x[:1], y[:1])).read_bytes()
+    for place in range(4, 700):
+        damaged = saved(Path.touch)
+        damaged.write_bytes(table[:place] + b"\0" + table[place + 1 :])
+        assert subprocess.run(
+            [BINARY, "data", "info", damaged], capture_output=True
+        ).returncode in (0, 1)
     assert "a pixel is" in refusal("data", "info", npz(lambda x: x / 255 - 0.13))
 
     out = next(PATHS).with_suffix(".npz")

@@ -11,12 +11,13 @@ import numpy as np
 from contenders import BENCH, BINARY
 
 # Each changes `medium` by these settings. Those with a size get made-up data without zeros.
-CASES: list[tuple[str, tuple[int, int, int] | None]] = [
+CASES: list[tuple[str, tuple[int, int, int, int] | None]] = [
     ("", None),
     ("optimizer=sgd", None),
     ("optimizer=sgd momentum=0.9", None),
     ("optimizer=adamw weight_decay=0.05", None),
     ("activation=tanh", None),
+    ("dropout=0.2", None),
     ("rotation=10 scale=0.1 shift=1", None),
     ("elastic_alpha=30", None),
     ("hidden=[333,77]", None),
@@ -27,17 +28,17 @@ CASES: list[tuple[str, tuple[int, int, int] | None]] = [
     ("batch_size=60000", None),
     ("shards=256", None),
     ("shards=1", None),
-    ("", (32, 96, 10)),
-    ("", (28, 28, 62)),
+    ("", (32, 32, 3, 10)),
+    ("", (28, 28, 1, 62)),
 ]
 SAMPLES = 60_000
 
 
-def write_noise(folder: Path, height: int, width: int, classes: int) -> None:
+def write_noise(folder: Path, height: int, width: int, channels: int, classes: int) -> None:
     rng = np.random.default_rng(0)
     for split, count in (("train", SAMPLES), ("t10k", SAMPLES // 6)):
-        images = rng.integers(1, 256, (count, height, width), np.uint8)
-        labels = images[:, 0, 0] % classes
+        images = rng.integers(1, 256, (count, height, width, channels), np.uint8)
+        labels = images[:, 0, 0, 0] % classes
         for kind, array in (("images", images), ("labels", labels)):
             header = np.array([0x800 + array.ndim, *array.shape], ">u4").tobytes()
             (folder / f"{split}-{kind}-idx{array.ndim}-ubyte").write_bytes(header + array.tobytes())
@@ -61,7 +62,7 @@ def main() -> None:
         weights = [int(inputs) * int(outputs) for inputs, outputs in pairwise(widths)]
         flops = 2 * SAMPLES * (3 * sum(weights) - weights[0])
         name = (
-            "{} x {} noise, {} classes".format(*size)
+            "{} x {} x {} noise, {} classes".format(*size)
             if size
             else f"`{settings}`"
             if settings

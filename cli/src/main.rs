@@ -46,6 +46,14 @@ enum Command {
 }
 
 fn main() -> ExitCode {
+    // A process whose thread has died must end, so that the cluster replaces it.
+    let report = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |panic| {
+        if std::thread::current().name() != Some(lockstep_formats::GUARDED_THREAD) {
+            report(panic);
+            std::process::abort();
+        }
+    }));
     match run(Command::parse()) {
         Ok(code) => code,
         Err(error) => {

@@ -53,6 +53,17 @@ impl Handle {
         tokio::spawn(async move { handle.send(Input::Event(Event::Stop)).await });
     }
 
+    /// Runs a server for as long as the coordinator runs.
+    pub(crate) fn spawn(&self, server: impl Future + Send + 'static) {
+        let inputs = self.0.clone();
+        tokio::spawn(async move {
+            tokio::select! {
+                _ = server => {}
+                () = inputs.closed() => {}
+            }
+        });
+    }
+
     /// A coordinator that has stopped has no use for it.
     pub(crate) async fn send(&self, input: Input) {
         let _ = self.0.send(input).await;

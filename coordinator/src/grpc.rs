@@ -37,6 +37,7 @@ pub(crate) async fn serve(
     identity: Identity,
     service: Service,
 ) -> Result<()> {
+    let handle = service.handle.clone();
     let (reporter, health) = tonic_health::server::health_reporter();
     reporter.set_serving::<CoordinatorServer<Service>>().await;
     let reflection = || {
@@ -56,7 +57,7 @@ pub(crate) async fn serve(
         .add_service(health)
         .add_service(reflection().build_v1()?)
         .add_service(reflection().build_v1alpha()?);
-    tokio::spawn(router.serve_with_incoming(TcpIncoming::from(listener).with_nodelay(Some(true))));
+    handle.spawn(router.serve_with_incoming(TcpIncoming::from(listener).with_nodelay(Some(true))));
     Ok(())
 }
 

@@ -32,8 +32,8 @@ pub(crate) fn serve(
         .route("/health", get(async || "ok\n"))
         .route("/status", get(status))
         .fallback(async || (StatusCode::NOT_FOUND, "there are /status and /health\n"))
-        .with_state(Service { handle, token, is_status_open });
-    tokio::spawn(axum::serve(listener, router).into_future());
+        .with_state(Service { handle: handle.clone(), token, is_status_open });
+    handle.spawn(axum::serve(listener, router).into_future());
 }
 
 async fn status(

@@ -21,4 +21,5 @@ mod pixels;
 mod source;
 
 pub use import::import;
+pub use parquet::GUARDED_THREAD;
 pub use source::{Source, Split};

@@ -3,13 +3,38 @@
 use anyhow::{Context, Result, bail, ensure};
 use bytes::Bytes;
 use lockstep_common::{Dataset, limits};
+use parquet::data_type::ByteArray;
 use parquet::file::reader::{FileReader, SerializedFileReader};
 use parquet::record::Field;
 
 use crate::picture;
 
+/// The Parquet library panics on some damaged files. It runs on a thread of this name, whose panic
+/// becomes an error, so a panic hook should pass over it.
+pub const GUARDED_THREAD: &str = "parquet";
+
 /// `files` are the parts of one split, in order.
-pub(crate) fn read(files: impl Iterator<Item = Result<Vec<u8>>>) -> Result<Dataset> {
+pub(crate) fn read(files: impl Iterator<Item = Result<Vec<u8>>> + Send) -> Result<Dataset> {
+    let (pictures, labels) = std::thread::scope(|scope| {
+        let thread = std::thread::Builder::new().name(GUARDED_THREAD.to_owned());
+        thread
+            .spawn_scoped(scope, || read_rows(files))?
+            .join()
+            .ok()
+            .context("the Parquet file is damaged")?
+    })?;
+    let images = picture::gather(
+        pictures.len(),
+        |row| format!("row {}", row + 1),
+        |row| Ok(pictures[row].data().to_vec()),
+    )?;
+    // -1 is how such a set withholds its labels.
+    if labels.iter().all(|label| label == "-1") { Ok(images) } else { images.with_labels(&labels) }
+}
+
+fn read_rows(
+    files: impl Iterator<Item = Result<Vec<u8>>>,
+) -> Result<(Vec<ByteArray>, Vec<String>)> {
     let (mut pictures, mut labels, mut unpacked) = (Vec::new(), Vec::new(), 0u64);
     for bytes in files {
         let file = SerializedFileReader::new(Bytes::from(bytes?))
@@ -47,11 +72,5 @@ pub(crate) fn read(files: impl Iterator<Item = Result<Vec<u8>>>) -> Result<Datas
             }
         }
     }
-    let images = picture::gather(
-        pictures.len(),
-        |row| format!("row {}", row + 1),
-        |row| Ok(pictures[row].data().to_vec()),
-    )?;
-    // -1 is how such a set withholds its labels.
-    if labels.iter().all(|label| label == "-1") { Ok(images) } else { images.with_labels(&labels) }
+    Ok((pictures, labels))
 }
