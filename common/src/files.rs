@@ -23,9 +23,10 @@ pub fn read(path: &Path, limit_bytes: u64) -> Result<Vec<u8>> {
     let read = || {
         let file = File::open(path)?;
         let too_large = || format!("it is larger than the limit of {limit_bytes} bytes");
-        ensure!(file.metadata()?.len() <= limit_bytes, too_large());
+        let length = file.metadata()?.len();
+        ensure!(length <= limit_bytes, too_large());
         // A pipe has no length to check beforehand.
-        let mut bytes = Vec::new();
+        let mut bytes = Vec::with_capacity(length as usize);
         file.take(limit_bytes + 1).read_to_end(&mut bytes)?;
         ensure!(bytes.len() as u64 <= limit_bytes, too_large());
         Ok(bytes)

@@ -1,11 +1,9 @@
 //! A table with one image per row, as people and spreadsheets save it.
 
 use std::collections::HashMap;
-use std::io::Read;
 
 use anyhow::{Context, Result, bail, ensure};
 use csv::{ByteRecord, Reader, ReaderBuilder};
-use encoding_rs_io::DecodeReaderBytesBuilder;
 use lockstep_common::{Dataset, Shape, limits};
 use rayon::prelude::*;
 use unicode_normalization::UnicodeNormalization;
@@ -39,13 +37,8 @@ struct Rows {
 }
 
 pub(crate) fn read(bytes: &[u8], given: Option<Shape>) -> Result<Dataset> {
-    let mut text = Vec::with_capacity(bytes.len());
-    DecodeReaderBytesBuilder::new()
-        .utf8_passthru(true)
-        .strip_bom(true)
-        .build(bytes)
-        .read_to_end(&mut text)?;
-    let table = Table::survey(&text, given)?;
+    let (text, ..) = encoding_rs::UTF_8.decode(bytes);
+    let table = Table::survey(text.as_bytes(), given)?;
     let shape = pixels::unflatten(table.pixels.len(), given)?;
     shape.check(1)?;
 
@@ -161,7 +154,8 @@ impl<'a> Table<'a> {
     fn read_rows(&self, from: usize, to: usize) -> Result<Rows> {
         let (mut reader, mut row) =
             (reader(&self.text[from..to], self.delimiter), ByteRecord::new());
-        let mut rows = Rows::default();
+        // A cell takes at least two bytes.
+        let mut rows = Rows { codes: Vec::with_capacity((to - from) / 2), ..Rows::default() };
         while reader.read_byte_record(&mut row)? {
             let start = from + row.position().map_or(0, |position| position.byte() as usize);
             let (found, columns) = (used_length(&row), self.columns);
