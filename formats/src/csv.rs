@@ -42,8 +42,13 @@ pub(crate) fn read(bytes: &[u8], given: Option<Shape>) -> Result<Dataset> {
     let shape = pixels::unflatten(table.pixels.len(), given)?;
     shape.check(1)?;
 
-    let parts: Vec<Result<Rows>> =
-        table.cuts().par_windows(2).map(|cut| table.read_rows(cut[0], cut[1])).collect();
+    let parts: Vec<Result<Rows>> = table
+        .cuts()
+        .par_windows(2)
+        .map(|cut| {
+            table.read_plain(cut[0], cut[1]).map_or_else(|| table.read_rows(cut[0], cut[1]), Ok)
+        })
+        .collect();
     let parts = parts.into_iter().collect::<Result<Vec<_>>>()?;
     let starts: Vec<usize> = parts.iter().flat_map(|part| &part.starts).copied().collect();
     let place =
@@ -151,11 +156,40 @@ impl<'a> Table<'a> {
         [self.start].into_iter().chain(inner).chain([self.text.len()]).collect()
     }
 
+    /// The usual table, with only bytes in plain digits, needs no CSV parser. `None` for any other.
+    fn read_plain(&self, from: usize, to: usize) -> Option<Rows> {
+        // A cell takes at least two bytes.
+        let mut rows = Rows { codes: Vec::with_capacity((to - from) / 2), ..Rows::default() };
+        let (mut cells, mut start) = (Vec::<Code>::with_capacity(self.columns), from);
+        let (mut value, mut is_empty): (Code, _) = (0, true);
+        for (place, &byte) in (from..).zip(self.text[from..to].iter().chain(b"\n")) {
+            if byte.is_ascii_digit() {
+                (value, is_empty) = ((value * 10 + Code::from(byte - b'0')).min(256), false);
+                continue;
+            }
+            let ends_line = byte == b'\n' || byte == b'\r';
+            if is_empty && ends_line && cells.is_empty() {
+                continue;
+            } else if is_empty || value == 256 || !(ends_line || byte == self.delimiter) {
+                return None;
+            }
+            cells.push(value);
+            (value, is_empty) = (0, true);
+            if ends_line {
+                (cells.len() == self.columns).then_some(())?;
+                rows.codes.extend(self.pixels.iter().map(|&column| cells[column]));
+                rows.labels.extend(self.label.map(|column| cells[column].to_string()));
+                rows.starts.push(std::mem::replace(&mut start, place));
+                cells.clear();
+            }
+        }
+        Some(rows)
+    }
+
     fn read_rows(&self, from: usize, to: usize) -> Result<Rows> {
         let (mut reader, mut row) =
             (reader(&self.text[from..to], self.delimiter), ByteRecord::new());
-        // A cell takes at least two bytes.
-        let mut rows = Rows { codes: Vec::with_capacity((to - from) / 2), ..Rows::default() };
+        let mut rows = Rows::default();
         while reader.read_byte_record(&mut row)? {
             let start = from + row.position().map_or(0, |position| position.byte() as usize);
             let (found, columns) = (used_length(&row), self.columns);
