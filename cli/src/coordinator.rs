@@ -142,6 +142,7 @@ fn log(notice: Notice, epochs: u64, model: &Path) {
             );
         }
         Notice::Failed(reason) => error!("{reason}"),
+        Notice::Declined => info!("the job waits for a worker that has room for it"),
         Notice::Stopped { saved_steps } => info!("stopped, with {saved_steps} step(s) saved"),
     }
 }

@@ -30,6 +30,7 @@ pub async fn train(job: Job, folder: &Path, mut progress: impl FnMut(&Epoch)) ->
         name: "local".to_owned(),
         threads: std::thread::available_parallelism()?.get(),
         kernels,
+        device: lockstep_worker::Device::Cpu,
         cache_bytes: 0,
         shared_memory: shared_memory.clone(),
         join_timeout: Duration::from_secs(60),
@@ -46,6 +47,7 @@ pub async fn train(job: Job, folder: &Path, mut progress: impl FnMut(&Epoch)) ->
                 Notice::Epoch(epoch) => progress(&epoch),
                 Notice::Done { .. } => return Ok(()),
                 Notice::Failed(reason) => bail!(reason),
+                Notice::Declined => bail!("the worker has no room for the job"),
                 Notice::Point { .. } | Notice::Stopped { .. } => {}
             }
         }

@@ -19,7 +19,7 @@ use tokio::process::Command;
 use tokio::sync::mpsc::Receiver;
 
 use crate::children::Children;
-use crate::flags::{self, Engine};
+use crate::flags::{self, Device, Engine};
 use crate::job::JobFlags;
 use crate::signals::StopSignals;
 use crate::terminal::{self, PROGRESS};
@@ -35,13 +35,17 @@ pub struct Train {
     #[command(flatten)]
     job: JobFlags,
 
-    /// [default: 2, or 1 where a step is too small to gain from splitting]
+    /// [default: 2, or 1 on a GPU or where a step is too small to gain from splitting]
     #[arg(long, value_name = "N", value_parser = flags::count(limits::WORKERS))]
     workers: Option<usize>,
 
     /// For each worker [default: every core, or under `--spread all` an equal part of them]
     #[arg(long, value_name = "T", value_parser = flags::count(limits::THREADS))]
     threads: Option<usize>,
+
+    /// What the workers compute on
+    #[arg(long, env = "LOCKSTEP_DEVICE", default_value = "cpu")]
+    device: Device,
 
     /// The folder for the model and the checkpoints [default: runs/RECIPE-JOB_ID]
     #[arg(long, value_name = "DIR")]
@@ -74,8 +78,8 @@ impl Train {
             .unwrap_or_else(|| Path::new("runs").join(format!("{name}-{}", job.id)));
         let folder = JobFolder::open(&out, &job, self.job.fresh)?;
         let cores = flags::cores();
-        let workers =
-            self.workers.unwrap_or(if job.plan.is_worth_splitting() { cores.min(2) } else { 1 });
+        let splits = self.device == Device::Cpu && job.plan.is_worth_splitting();
+        let workers = self.workers.unwrap_or(if splits { cores.min(2) } else { 1 });
         // Under `auto` one worker may get all the work, so it must be able to use every core.
         let spread = self.job.spread();
         let threads = self.threads.unwrap_or(match spread {
@@ -135,6 +139,7 @@ impl Train {
         command
             .args(["worker", "--exit-with-stdin", "--coordinator", &address.to_string()])
             .args(["--name", &format!("local-{number}"), "--threads", &threads.to_string()])
+            .args(["--device", if self.device == Device::Cuda { "cuda" } else { "cpu" }])
             .env(flags::TOKEN_VARIABLE, token.reveal())
             .env("LOCKSTEP_LOG", "error")
             // Out of reach of Ctrl-C, so that they can still hand back a lease.
@@ -170,6 +175,7 @@ impl Report {
                         is_resumable = false;
                         Some(self.print_result(&scores, &fingerprint).map(|()| ExitCode::SUCCESS))
                     }
+                    Notice::Declined => Some(Err(anyhow!("no worker has room for the job"))),
                     Notice::Failed(reason) => {
                         is_resumable = false;
                         Some(Err(anyhow!(reason)))

@@ -10,16 +10,19 @@ use crate::random::Random;
 use crate::recipe::Recipe;
 use crate::tensor::{Line, floats, floats_mut};
 
-pub(crate) struct Augmenter {
+/// The amounts of a recipe's distortion.
+pub struct Augmenter {
     shape: Shape,
     map: PixelMap,
-    rotation_radians: f32,
-    scale: f32,
-    shift: f32,
-    elastic_alpha: f32,
+    pub rotation_radians: f32,
+    pub scale: f32,
+    pub stretch: f32,
+    pub slant: f32,
+    pub shift: f32,
+    pub elastic_alpha: f32,
     /// How much each row, and each column, of noise moves each row, and each column, of pixels.
-    row_weights: Vec<Vec<Line>>,
-    column_weights: Vec<Vec<Line>>,
+    pub row_weights: Vec<Vec<Line>>,
+    pub column_weights: Vec<Vec<Line>>,
 }
 
 /// Each buffer has one entry per pixel, in rows of whole lines, unless it says otherwise.
@@ -42,7 +45,8 @@ struct Scratch {
 impl Augmenter {
     /// `None` if the recipe distorts nothing.
     pub fn new(recipe: &Recipe, shape: Shape, map: PixelMap) -> Option<Self> {
-        let amounts = [recipe.rotation, recipe.scale, recipe.shift, recipe.elastic_alpha];
+        let Recipe { rotation, scale, stretch, slant, shift, elastic_alpha, .. } = *recipe;
+        let amounts = [rotation, scale, stretch, slant, shift, elastic_alpha];
         let weights = |pixels| match recipe.elastic_alpha > 0.0 {
             true => smoothing_weights(pixels, recipe.elastic_sigma),
             false => Vec::new(),
@@ -50,17 +54,19 @@ impl Augmenter {
         amounts.iter().any(|&amount| amount > 0.0).then(|| Self {
             shape,
             map,
-            rotation_radians: (recipe.rotation * std::f64::consts::PI / 180.0) as f32,
-            scale: recipe.scale as f32,
-            shift: recipe.shift as f32,
-            elastic_alpha: recipe.elastic_alpha as f32,
+            rotation_radians: (rotation * std::f64::consts::PI / 180.0) as f32,
+            scale: scale as f32,
+            stretch: stretch as f32,
+            slant: slant as f32,
+            shift: shift as f32,
+            elastic_alpha: elastic_alpha as f32,
             row_weights: weights(shape.height),
             column_weights: weights(shape.width),
         })
     }
 
     /// Writes the distorted image as a network's inputs.
-    pub fn write_inputs(
+    pub(crate) fn write_inputs(
         &self,
         kernels: Kernels,
         image: &[u8],
@@ -108,6 +114,11 @@ impl Augmenter {
         let zoom = 1.0 + random.symmetric(self.scale);
         let (sin, cos) = (sin / zoom, cos / zoom);
         let shift = [random.symmetric(self.shift), random.symmetric(self.shift)];
+        let (widening, slant) =
+            (1.0 + random.symmetric(self.stretch), random.symmetric(self.slant));
+        // How far the source moves, on both axes, for one pixel to the right and for one down.
+        let by_right = [cos / widening, -sin / widening];
+        let by_down = [sin + cos * slant, cos - sin * slant];
 
         let Shape { height, width, .. } = self.shape;
         let row_lines = Line::count(width);
@@ -119,8 +130,8 @@ impl Augmenter {
             let down = row as f32 - centre[1] - shift[1];
             for line in 0..row_lines {
                 let right = lanes + ((line * Line::FLOATS) as f32 - centre[0] - shift[0]);
-                let mut x = right * cos + (sin * down + centre[0] + 1.0);
-                let mut y = right * -sin + (cos * down + centre[1] + 1.0);
+                let mut x = right * by_right[0] + (by_down[0] * down + centre[0] + 1.0);
+                let mut y = right * by_right[1] + (by_down[1] * down + centre[1] + 1.0);
                 for (noise_row, weights) in self.row_weights.iter().enumerate() {
                     let noise = &scratch.noise[noise_row * row_lines + line];
                     x += load(simd, &noise[0]) * floats(weights)[row];

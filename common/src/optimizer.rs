@@ -1,8 +1,10 @@
 //! SGD, Adam and AdamW as PyTorch defines them, on one tile at a time.
 
+use bytemuck::{Pod, Zeroable};
 use fearless_simd::{Bytes, Simd, SimdBase, SimdFloat, SimdMask, dispatch, f32x16, u32x16};
 
 use crate::kernels::{Kernels, flush, load, store};
+use crate::network::Network;
 use crate::plan::Plan;
 use crate::recipe::Optimizer;
 use crate::tensor::Line;
@@ -12,6 +14,20 @@ pub(crate) struct Part<'a> {
     pub parameters: &'a mut [Line],
     pub first: &'a mut [Line],
     pub second: &'a mut [Line],
+}
+
+impl<'a> Part<'a> {
+    pub fn of_each_tile(network: &Network, values: &'a mut [Line]) -> Vec<Self> {
+        let mut buffers = values.chunks_mut(network.lines());
+        let [parameters, mut first, mut second] =
+            [(); 3].map(|()| network.split(buffers.next().unwrap_or_default()));
+        let part = |parameters| Self {
+            parameters,
+            first: first.next().unwrap_or_default(),
+            second: second.next().unwrap_or_default(),
+        };
+        parameters.map(part).collect()
+    }
 }
 
 /// One tile's gradient, summed over the step's samples: `lines` times each of `factors` in turn.
@@ -27,64 +43,66 @@ impl<'a> From<&'a [Line]> for Gradient<'a> {
     }
 }
 
-/// The constants of one step's update.
-#[derive(Clone, Copy)]
-pub(crate) struct Update {
-    rule: Rule,
+/// The constants of one step's update. The GPU's kernels read them in this layout.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct Update {
+    /// 0 for plain SGD, 1 with momentum, 2 for Adam.
+    moments: u32,
     per_sample: f32,
     /// Weight decay as a part of the gradient (SGD, Adam).
     decay: f32,
     /// Weight decay apart from the gradient (AdamW).
     shrink: f32,
     rate: f32,
-}
-
-#[derive(Clone, Copy)]
-enum Rule {
-    Sgd,
-    Momentum(f32),
-    Adam { keep: [f32; 2], take: [f32; 2], unbias: f32, epsilon: f32 },
+    /// For each moment, the factors of its old value and, under Adam, of the gradient.
+    keep: [f32; 2],
+    take: [f32; 2],
+    unbias: f32,
+    epsilon: f32,
 }
 
 impl Update {
     pub fn new(plan: &Plan, step: u64) -> Self {
         let recipe = &plan.recipe;
-        let mut rate = plan.learning_rate(step);
+        let rate = plan.learning_rate(step);
         let (decay, shrink) = match recipe.optimizer {
             Optimizer::AdamW => (0.0, 1.0 - rate * recipe.weight_decay),
             Optimizer::Sgd | Optimizer::Adam => (recipe.weight_decay, 1.0),
         };
-        let rule = match recipe.optimizer {
-            Optimizer::Sgd if recipe.momentum == 0.0 => Rule::Sgd,
-            Optimizer::Sgd => Rule::Momentum(recipe.momentum as f32),
+        let (keep, bias) = match recipe.optimizer {
+            Optimizer::Sgd => ([recipe.momentum, 0.0], [1.0; 2]),
             Optimizer::Adam | Optimizer::AdamW => {
-                let bias = recipe.betas.map(|beta| 1.0 - libm::pow(beta, (step + 1) as f64));
-                rate /= bias[0];
-                Rule::Adam {
-                    keep: recipe.betas.map(|beta| beta as f32),
-                    take: recipe.betas.map(|beta| (1.0 - beta) as f32),
-                    unbias: (1.0 / bias[1].sqrt()) as f32,
-                    epsilon: recipe.epsilon as f32,
-                }
+                (recipe.betas, recipe.betas.map(|beta| 1.0 - libm::pow(beta, (step + 1) as f64)))
             }
         };
-        let per_sample = 1.0 / plan.positions(step).len() as f32;
-        Self { rule, per_sample, decay: decay as f32, shrink: shrink as f32, rate: rate as f32 }
+        Self {
+            moments: plan.moments() as u32,
+            per_sample: 1.0 / plan.positions(step).len() as f32,
+            decay: decay as f32,
+            shrink: shrink as f32,
+            rate: (rate / bias[0]) as f32,
+            keep: keep.map(|keep| keep as f32),
+            take: keep.map(|keep| (1.0 - keep) as f32),
+            unbias: (1.0 / bias[1].sqrt()) as f32,
+            epsilon: recipe.epsilon as f32,
+        }
     }
 
     /// False if a parameter is not finite.
-    pub fn apply(self, kernels: Kernels, part: &mut Part, sums: Gradient) -> bool {
+    pub(crate) fn apply(self, kernels: Kernels, part: &mut Part, sums: Gradient) -> bool {
         let Part { parameters, first, second } = part;
-        dispatch!(kernels.0, simd => match self.rule {
-            Rule::Sgd => self.descend(simd, parameters, sums, #[inline(always)] |_, gradient| gradient),
-            Rule::Momentum(momentum) => {
+        let Self { keep, take, unbias, epsilon, .. } = self;
+        dispatch!(kernels.0, simd => match self.moments {
+            0 => self.descend(simd, parameters, sums, #[inline(always)] |_, gradient| gradient),
+            1 => {
                 self.descend(simd, parameters, sums, #[inline(always)] |index, gradient| {
-                    let velocity = flush(simd, load(simd, &first[index]) * momentum + gradient);
+                    let velocity = flush(simd, load(simd, &first[index]) * keep[0] + gradient);
                     first[index] = store(velocity);
                     velocity
                 })
             }
-            Rule::Adam { keep, take, unbias, epsilon } => {
+            _ => {
                 self.descend(simd, parameters, sums, #[inline(always)] |index, gradient| {
                     let mean = load(simd, &first[index]) * keep[0] + gradient * take[0];
                     let square = load(simd, &second[index]) * keep[1] + gradient * gradient * take[1];

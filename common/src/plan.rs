@@ -88,6 +88,11 @@ impl Plan {
         self.items_before(positions.start, shard)..self.items_before(positions.end, shard)
     }
 
+    /// The number that keys the random draws for an item of a shard, as it was dealt.
+    pub fn sample_number(&self, shard: u32, item: u32) -> u64 {
+        u64::from(item) * u64::from(self.shards) + u64::from(shard)
+    }
+
     pub fn shard_samples(&self, shard: u32) -> usize {
         self.items_before(self.samples, shard)
     }
@@ -97,13 +102,17 @@ impl Plan {
         self.shard_samples(shard) * (self.shape.pixels() + size_of::<u16>())
     }
 
-    /// The length of [`crate::State::values`].
-    pub fn state_lines(&self) -> usize {
-        let moments = match self.recipe.optimizer {
+    /// How many values the optimizer keeps for each parameter.
+    pub fn moments(&self) -> usize {
+        match self.recipe.optimizer {
             Optimizer::Sgd => usize::from(self.recipe.momentum != 0.0),
             Optimizer::Adam | Optimizer::AdamW => 2,
-        };
-        self.network.lines() * (1 + moments)
+        }
+    }
+
+    /// The length of [`crate::State::values`].
+    pub fn state_lines(&self) -> usize {
+        self.network.lines() * (1 + self.moments())
     }
 
     /// A first guess at whether two workers would finish a step sooner than one. They must save
@@ -114,7 +123,7 @@ impl Plan {
     }
 
     /// The most samples that a step takes from one shard.
-    pub(crate) fn shard_rows(&self) -> usize {
+    pub fn shard_rows(&self) -> usize {
         self.positions(0).len().div_ceil(self.shards as usize)
     }
 

@@ -24,7 +24,11 @@ const RECIPE: &str = "
 
 /// The fingerprint that this process gets.
 pub fn self_check(kernels: Kernels) -> Result<String> {
-    let data = Data { train: Dataset::synthetic(30, 0), test: Dataset::synthetic(3, 1) };
-    let job = Job::new(Recipe::parse(RECIPE, &[])?, data, None)?;
+    let job = self_check_job()?;
     Ok(job.model(&job.train_alone(kernels)?).fingerprint())
+}
+
+pub fn self_check_job() -> Result<Job> {
+    let data = Data { train: Dataset::synthetic(30, 0), test: Dataset::synthetic(3, 1) };
+    Job::new(Recipe::parse(RECIPE, &[])?, data, None)
 }

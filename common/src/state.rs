@@ -99,17 +99,7 @@ impl State {
         with_gradient: impl Fn(&Tile, &mut dyn FnMut(Gradient) -> bool) -> bool + Sync,
     ) -> Result<(), Diverged> {
         let (network, update) = (&plan.network, Update::new(plan, self.step));
-        let mut buffers = self.values.make_mut().chunks_mut(network.lines());
-        let [mut parameters, mut first, mut second] =
-            [(); 3].map(|()| network.split(buffers.next().unwrap_or_default()));
-        let next = |tiles: &mut dyn Iterator<Item = _>| tiles.next().unwrap_or_default();
-        let parts: Vec<Part> = (network.tiles.iter())
-            .map(|_| Part {
-                parameters: next(&mut parameters),
-                first: next(&mut first),
-                second: next(&mut second),
-            })
-            .collect();
+        let parts = Part::of_each_tile(network, self.values.make_mut());
         let per_thread = if network.lines() * passes > PARALLEL_LINES { 1 } else { usize::MAX };
         let finite = parts.into_par_iter().zip(&network.tiles).with_min_len(per_thread).all(
             |(mut part, tile)| {
@@ -120,7 +110,11 @@ impl State {
                     })
             },
         );
+        self.count_step(plan, loss, finite)
+    }
 
+    /// Moves the totals past a step that had this loss, and left the parameters `finite` or not.
+    pub fn count_step(&mut self, plan: &Plan, loss: f64, finite: bool) -> Result<(), Diverged> {
         let positions = plan.positions(self.step);
         if positions.start == 0 {
             (self.epoch_loss, self.epoch_samples) = (0.0, 0);

@@ -9,9 +9,10 @@ use crate::augment::Augmenter;
 use crate::data::Dataset;
 use crate::kernels::{Kernels, MASK_BITS};
 use crate::network::Tile;
-use crate::passes::{self, BLOCKS_TOGETHER, Block, Transposed};
+use crate::passes::{self, BLOCKS_TOGETHER, Block, Dropout, Transposed};
 use crate::plan::Plan;
 use crate::random::{Purpose, Random};
+use crate::shards::Shards;
 use crate::state::{Diverged, State};
 use crate::tensor::Line;
 use crate::tree::{self, Node};
@@ -26,20 +27,13 @@ pub struct Trainer {
     plan: Plan,
     kernels: Kernels,
     augmenter: Option<Augmenter>,
-    shards: BTreeMap<u32, Shard>,
+    shards: Shards,
     transposed: Vec<Transposed>,
     /// The current group's samples.
     blocks: Vec<Block>,
     blocks_per_shard: usize,
     /// The gradients of the groups before the current one, one for each level of the tree.
     earlier: Vec<Vec<Line>>,
-}
-
-struct Shard {
-    data: Arc<Dataset>,
-    /// The epoch that `order` was shuffled for.
-    epoch: Option<u64>,
-    order: Vec<u32>,
 }
 
 /// A node whose last group is in the blocks, ready for its gradient to be taken tile by tile.
@@ -54,7 +48,7 @@ impl Trainer {
         Self {
             kernels,
             augmenter: Augmenter::new(&plan.recipe, plan.shape, plan.network.functions.pixel_map()),
-            shards: BTreeMap::new(),
+            shards: Shards::default(),
             transposed: plan.network.layers[1..].iter().map(Transposed::new).collect(),
             blocks: Vec::new(),
             blocks_per_shard: plan.shard_rows().div_ceil(MASK_BITS),
@@ -67,13 +61,9 @@ impl Trainer {
         &self.plan
     }
 
-    /// Takes the whole shards to compute on from now on. Computing on any other is a bug.
+    /// See [`Shards::hold`].
     pub fn hold(&mut self, shards: BTreeMap<u32, Arc<Dataset>>) {
-        self.shards.retain(|number, _| shards.contains_key(number));
-        for (number, data) in shards {
-            assert_eq!(data.len(), self.plan.shard_samples(number));
-            self.shards.entry(number).or_insert(Shard { data, epoch: None, order: Vec::new() });
-        }
+        self.shards.hold(&self.plan, shards);
     }
 
     /// Writes the gradient of a node's samples in a step, and returns their loss. Both are sums.
@@ -115,7 +105,7 @@ impl Trainer {
             self.blocks.push(Block::new(&self.plan.network, self.plan.shard_rows().min(MASK_BITS)));
         }
 
-        let mut losses = Vec::with_capacity(node.count() as usize);
+        let mut losses = Vec::new();
         let mut pending = Pending { loss: 0.0, blocks, levels: 0 };
         for (index, group) in node.split(group_shards).enumerate() {
             if index > 0 {
@@ -123,38 +113,26 @@ impl Trainer {
             }
             self.propagate_group(parameters, step, group);
             pending.levels = index.trailing_ones() as usize;
-            let shard_loss = |blocks: &[Block]| -> f64 {
-                blocks.iter().flat_map(|block| &block.losses).map(|&loss| f64::from(loss)).sum()
-            };
-            losses.extend(self.blocks[..blocks].chunks(self.blocks_per_shard).map(shard_loss));
+            let shards = self.blocks[..blocks].chunks(self.blocks_per_shard);
+            let shards = shards.map(|blocks| blocks.iter().flat_map(|block| &block.losses));
+            losses.push((group, group.add_losses(shards)));
         }
-        Pending { loss: tree::add_up(node.split(1).zip(losses)), ..pending }
+        Pending { loss: tree::add_up(losses.into_iter()), ..pending }
     }
 
     fn propagate_group(&mut self, parameters: &[Line], step: u64, group: Node) {
         let Self { plan, kernels, augmenter, shards, transposed, blocks, .. } = self;
         let (recipe, epoch) = (&plan.recipe, step / plan.steps_per_epoch());
-        for (&number, shard) in shards.range_mut(group.shards()) {
-            if shard.epoch.replace(epoch) != Some(epoch) {
-                shard.order.clear();
-                shard.order.extend(0..shard.data.len() as u32);
-                if recipe.shuffle {
-                    let mut random =
-                        Random::new(recipe.seed, Purpose::Shuffle, epoch, number.into());
-                    random.shuffle(&mut shard.order);
-                }
-            }
-        }
+        shards.shuffle(plan, epoch, group);
 
         let blocks_per_shard = self.blocks_per_shard;
         let fill = |index: usize, block: &mut Block| {
             let number = group.first() + (index / blocks_per_shard) as u32;
-            let Shard { data, order, .. } = &shards[&number];
+            let (data, order) = shards.get(number);
             let items = plan.items(step, number);
             let first = items.end.min(items.start + index % blocks_per_shard * MASK_BITS);
             let random = |purpose, row: usize| {
-                let sample =
-                    u64::from(order[first + row]) * u64::from(plan.shards()) + u64::from(number);
+                let sample = plan.sample_number(number, order[first + row]);
                 Random::new(recipe.seed, purpose, epoch, sample)
             };
             block.fill(*kernels, MASK_BITS.min(items.end - first), |row, inputs| {
@@ -177,7 +155,7 @@ impl Trainer {
                 data.labels()[item]
             });
             if recipe.dropout > 0.0 {
-                block.draw_dropout(recipe.dropout, |row| random(Purpose::Dropout, row));
+                block.draw_dropout(Dropout::of(recipe), |row| random(Purpose::Dropout, row));
             }
         };
         let blocks = &mut blocks[..group.count() as usize * blocks_per_shard];
@@ -185,8 +163,7 @@ impl Trainer {
         let together = blocks.len().div_ceil(rayon::current_num_threads()).min(most);
         blocks.par_chunks_mut(together).enumerate().for_each(|(chunk, blocks)| {
             (chunk * together..).zip(blocks.iter_mut()).for_each(|(i, block)| fill(i, block));
-            passes::forward(*kernels, &plan.network, parameters, blocks);
-            passes::backward(*kernels, transposed, recipe, blocks);
+            passes::train(*kernels, plan, parameters, transposed, blocks);
         });
     }
 

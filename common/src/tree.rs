@@ -49,6 +49,15 @@ impl Node {
         self.count >= other.count && self.shards().contains(&other.first)
     }
 
+    /// Adds up the losses of each shard's samples in turn, and then the shards along the tree.
+    pub fn add_losses<'a>(
+        self,
+        shards: impl Iterator<Item = impl IntoIterator<Item = &'a f32>>,
+    ) -> f64 {
+        let sums = shards.map(|losses| losses.into_iter().map(|&loss| f64::from(loss)).sum());
+        add_up(self.split(1).zip(sums))
+    }
+
     /// The subtrees of `count` shards each.
     pub(crate) fn split(self, count: u32) -> impl Iterator<Item = Node> {
         self.shards().step_by(count as usize).map(move |first| Node { first, count })

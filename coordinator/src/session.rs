@@ -195,7 +195,7 @@ fn refuse_oversized(status: Status) -> Status {
 }
 
 /// A worker's words, cut short and with nothing in them that a terminal or a log would act on.
-fn printable(text: &str) -> String {
+pub(crate) fn printable(text: &str) -> String {
     let escape = |character: char| match character {
         '\'' | '"' | '\\' => character.to_string(),
         _ => character.escape_debug().to_string(),

@@ -4,6 +4,7 @@
 
 mod cache;
 mod compute;
+mod engine;
 mod session;
 
 use std::path::PathBuf;
@@ -13,10 +14,11 @@ use anyhow::{Context, Result};
 use lockstep_common::Kernels;
 use lockstep_proto::{Address, TokenSource, wire};
 use tokio::sync::watch;
-use tracing::warn;
+use tracing::{info, warn};
 
 use crate::cache::Cache;
 use crate::compute::Computer;
+pub use crate::engine::Device;
 use crate::session::{Failure, Session};
 
 const FIRST_RETRY: Duration = Duration::from_millis(20);
@@ -31,6 +33,7 @@ pub struct Options {
     pub name: String,
     pub threads: usize,
     pub kernels: Kernels,
+    pub device: Device,
     pub cache_bytes: u64,
     /// Where to look for shared memory. `None` forbids it.
     pub shared_memory: Option<PathBuf>,
@@ -46,16 +49,20 @@ struct Worker {
     computer: Computer,
 }
 
-/// Works until `stop` completes, or until the coordinator refuses this worker.
+/// Works until `stop` completes, the coordinator refuses this worker, or its device fails.
 pub async fn run(options: Options, stop: impl Future<Output = ()>) -> Result<()> {
+    let (computer, device_failure) = Computer::start(&options)?;
+    let hello = wire::Hello::of_this_process(options.kernels)?;
+    options.device.name().inspect(|name| info!("computing on {name}"));
     let worker = Worker {
-        computer: Computer::start(options.threads, options.kernels)?,
+        computer,
         hello: wire::Hello {
             name: options.name.clone(),
             threads: options.threads as u32,
             cache_bytes: options.cache_bytes,
             wants_shared_memory: options.shared_memory.is_some(),
-            ..wire::Hello::of_this_process(options.kernels)?
+            self_check: options.device.self_check()?.unwrap_or(hello.self_check),
+            ..hello
         },
         cache: Cache::default(),
         options,
@@ -69,6 +76,7 @@ pub async fn run(options: Options, stop: impl Future<Output = ()>) -> Result<()>
     tokio::select! {
         result = worker.keep_connected(is_stopping) => result,
         () = hand_over => Ok(()),
+        Ok(error) = device_failure => Err(error),
     }
 }
 

@@ -4,6 +4,7 @@ mod chaos;
 mod download;
 mod faults;
 mod files;
+mod gpu;
 mod security;
 mod support;
 mod train;

@@ -137,7 +137,7 @@ impl Machine {
         }
     }
 
-    fn order_hold(&mut self, now: Time, id: WorkerId, shards: Vec<u32>) {
+    pub(super) fn order_hold(&mut self, now: Time, id: WorkerId, shards: Vec<u32>) {
         if let Some(hold) = self.workers.get_mut(&id).and_then(|worker| worker.hold(now, shards)) {
             let hold = wire::Hold { plan: Some((&*self.job).into()), ..hold };
             self.actions.push(Action::Send(id, order::Kind::Hold(hold), Tensor::default()));

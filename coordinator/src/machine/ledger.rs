@@ -65,6 +65,8 @@ pub enum Notice {
         fingerprint: String,
     },
     Failed(String),
+    /// The last worker has declined the job, which waits for one with room for it.
+    Declined,
     /// The answer to a stop, and the last notice: the steps that a restart will not redo.
     Stopped {
         saved_steps: u64,

@@ -29,6 +29,7 @@ pub use ledger::{Checkpoint, Epoch, Notice, Scores};
 pub use team::Spread;
 pub use worker::{Profile, WorkerId};
 
+use crate::session::printable;
 use ledger::Ledger;
 use meter::Meter;
 use placement::Placement;
@@ -92,6 +93,8 @@ pub struct Machine {
     meter: Meter,
     workers: Workers,
     departed: VecDeque<wire::WorkerStatus>,
+    /// Connected, but without room for the job.
+    declined: BTreeMap<WorkerId, wire::WorkerStatus>,
     /// What is expected of a worker that has not been measured.
     typical_speed: Speed,
     team: Team,
@@ -122,6 +125,7 @@ impl Machine {
             meter: Meter::default(),
             workers: Workers::new(),
             departed: VecDeque::new(),
+            declined: BTreeMap::new(),
             typical_speed: Speed::guess(&job.plan),
             team: Team::new(&settings, &job.plan),
             placement: Placement::new(&job.plan),
@@ -143,6 +147,9 @@ impl Machine {
                 self.departed.retain(|departed| departed.name != *name);
                 self.workers.insert(id, Worker::new(profile, self.typical_speed.as_guess(), now));
                 self.team.admit(now, id);
+            }
+            Event::Report(id, report::Kind::Declined(declined), _) => {
+                self.excuse(now, id, &declined.reason)
             }
             Event::Report(id, report::Kind::Leave(_), _) => {
                 if let Some(worker) = self.remove(id) {
@@ -216,7 +223,20 @@ impl Machine {
         }
     }
 
+    fn excuse(&mut self, now: Time, id: WorkerId, reason: &str) {
+        self.order_hold(now, id, Vec::new());
+        if let Some(worker) = self.remove(id) {
+            let reason = format!("it has declined the job: {}", printable(reason));
+            warn!("worker {} is idle; {reason}", worker.profile.name);
+            if self.workers.is_empty() {
+                self.actions.push(Action::Announce(Notice::Declined));
+            }
+            self.declined.insert(id, worker.status("idle", reason, Vec::new()));
+        }
+    }
+
     fn remove(&mut self, id: WorkerId) -> Option<Worker> {
+        self.declined.remove(&id);
         self.team.remove(id);
         self.workers.remove(&id)
     }

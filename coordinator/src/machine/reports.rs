@@ -40,7 +40,9 @@ impl Machine {
                 worker.assignment = None;
                 Ok(())
             }
-            Kind::Hello(_) | Kind::Shared(_) | Kind::Leave(_) => bail!("a greeting came twice"),
+            Kind::Hello(_) | Kind::Shared(_) | Kind::Leave(_) | Kind::Declined(_) => {
+                bail!("a greeting came twice")
+            }
         }
     }
 

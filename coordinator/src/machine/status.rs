@@ -10,7 +10,7 @@ impl Machine {
         let workers = self.workers.iter().map(|(&id, worker)| self.worker_status(id, worker));
         wire::Status {
             jobs: vec![self.job_status()],
-            workers: workers.chain(self.departed.iter().cloned()).collect(),
+            workers: workers.chain(self.declined.values().chain(&self.departed).cloned()).collect(),
         }
     }
 

@@ -273,7 +273,7 @@ impl World {
                 }
                 Action::Announce(Notice::Failed(reason)) => panic!("{reason}"),
                 Action::Announce(Notice::Stopped { .. }) => self.crash(),
-                Action::Announce(Notice::Epoch(_) | Notice::Point { .. }) => {}
+                Action::Announce(Notice::Epoch(_) | Notice::Point { .. } | Notice::Declined) => {}
             }
         }
     }
