@@ -9,6 +9,9 @@ using u16 = unsigned short;
 using u32 = unsigned int;
 using u64 = unsigned long long;
 
+// So many floats follow the last row of a buffer.
+constexpr int SLACK = 256;
+
 // Rows are padded to a multiple of 16 floats.
 struct Rows {
     float* data;

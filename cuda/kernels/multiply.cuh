@@ -79,17 +79,17 @@ template <int DOWN, int ACROSS, int WARPS_DOWN, int WARPS_ACROSS, int DEPTH, int
     template <class End>
     __device__ void multiply(Rows lefts, Rows rights, int height, int chains, int depth, End end_chain) {
         __shared__ Floats<4> slabs[STAGES][DEPTH * (HEIGHT + WIDTH) / 4];
-        int next_chain = 0, next_row = 0, next_stage = 0, stage = 0;
+        Reader<HEIGHT> left_reader(lefts, top);
+        Reader<WIDTH> right_reader(rights, left);
+        int chains_left = chains, rows_left = depth, next_stage = 0, stage = 0;
         auto fetch = [&] {
-            if (next_chain < chains) {
-                float* slab = slabs[next_stage][0].lanes;
-                int row = next_chain * depth + next_row, rows = depth - next_row;
-                fetch_slab<HEIGHT>(slab, lefts, row, rows, top);
-                fetch_slab<WIDTH>(slab + DEPTH * HEIGHT, rights, row, rows, left);
-                next_row = rows > DEPTH ? next_row + DEPTH : 0;
-                next_chain += next_row == 0;
-            }
+            int rows = chains_left > 0 ? min(rows_left, DEPTH) : 0;
+            float* slab = slabs[next_stage][0].lanes;
+            left_reader.fetch(slab, rows);
+            right_reader.fetch(slab + DEPTH * HEIGHT, rows);
             end_copy_group();
+            chains_left -= rows_left <= DEPTH;
+            rows_left = rows_left <= DEPTH ? depth : rows_left - DEPTH;
             next_stage = next_stage + 1 == STAGES ? 0 : next_stage + 1;
         };
 #pragma unroll 1
@@ -110,36 +110,54 @@ template <int DOWN, int ACROSS, int WARPS_DOWN, int WARPS_ACROSS, int DEPTH, int
             }
             if (has_work) end_chain(chain);
         }
+        await_copy_groups<0>();
     }
 
   private:
-    // Rows past the chain's end become zeros, which change no sum. Columns past the operand's end
-    // repeat its last ones; they reach only sums that are not stored.
-    template <int COLUMNS>
-    __device__ static void fetch_slab(float* slab, Rows from, int first_row, int rows, int first_column) {
-        constexpr int PER_ROW = COLUMNS / 4, COPIES = DEPTH * PER_ROW;
+    // One thread's share in copying an operand to shared memory, slab by slab.
+    //
+    // A tile may reach past the operand's last column, into the next row or the slack that ends
+    // every buffer. What it finds there goes only into sums that are not stored.
+    template <int COLUMNS> struct Reader {
+        static constexpr int WANTED = THREADS > 8 * DEPTH ? THREADS / DEPTH : 8;
+        static constexpr int PER_ROW = COLUMNS / 4 < WANTED ? COLUMNS / 4 : WANTED;
+        static constexpr int ROWS_AT_ONCE = THREADS / PER_ROW;
+        static_assert(DEPTH % ROWS_AT_ONCE == 0 && COLUMNS % (4 * PER_ROW) == 0);
+        static_assert(COLUMNS <= SLACK);
+
+        const int row = threadIdx.x / PER_ROW, column = threadIdx.x % PER_ROW * 4, stride;
+        const float* next;
+
+        __device__ Reader(Rows from, int first) : stride(from.stride), next(from.at(row, first + column)) {}
+
+        // The slab's other rows become zeros, which change no sum.
+        __device__ void fetch(float* slab, int rows) {
+            float* to = slab + row * COLUMNS + column;
 #pragma unroll
-        for (int round = 0; round < COPIES; round += THREADS) {
-            u32 copy = round + threadIdx.x;
-            int row = copy / PER_ROW, column = min(first_column + int(copy % PER_ROW) * 4, from.width - 4);
-            if (round + THREADS <= COPIES || copy < COPIES) {
-                copy_async(slab + 4 * copy, from.at(first_row + min(row, rows - 1), column), row < rows);
+            for (int down = 0; down < DEPTH; down += ROWS_AT_ONCE) {
+                const float* from = next + (long long)down * stride;
+#pragma unroll
+                for (int across = 0; across < COLUMNS; across += 4 * PER_ROW) {
+                    copy_async(to + down * COLUMNS + across, from + across, row + down < rows);
+                }
             }
+            next += (long long)rows * stride;
         }
-    }
+    };
 
     __device__ void multiply_slab(float* slab) {
+        float *own_lefts = slab + own_top, *own_rights = slab + DEPTH * HEIGHT + own_left;
 #pragma unroll
         for (int k = 0; k < DEPTH; k++) {
             Floats<TALL> lefts[DOWN / TALL];
             Floats<WIDE> rights[ACROSS / WIDE];
 #pragma unroll
             for (int i = 0; i < DOWN / TALL; i++) {
-                lefts[i] = floats_at<TALL>(slab + k * HEIGHT + own_top + i * 4 * TALL);
+                lefts[i] = floats_at<TALL>(own_lefts + (k * HEIGHT + i * 4 * TALL));
             }
 #pragma unroll
             for (int j = 0; j < ACROSS / WIDE; j++) {
-                rights[j] = floats_at<WIDE>(slab + DEPTH * HEIGHT + k * WIDTH + own_left + j * 8 * WIDE);
+                rights[j] = floats_at<WIDE>(own_rights + (k * WIDTH + j * 8 * WIDE));
             }
 #pragma unroll
             for (int i = 0; i < DOWN / TALL; i++) {

@@ -15,6 +15,9 @@ const RUN_STEPS: usize = 256;
 const RUN_INPUTS: usize = 16 << 20;
 const RUN_MULTIPLICATIONS: usize = 150_000_000_000;
 
+/// A tile may read this many floats past the end of an operand.
+const SLACK: usize = 256;
+
 pub(crate) type Buffer<T> = CudaSlice<Plain<T>>;
 
 pub(crate) struct Memory {
@@ -37,7 +40,7 @@ pub(crate) struct Memory {
     /// How they are made.
     pub making: Inputs,
     pub dropout: Draws,
-    /// Every row of it is the same 16 ones.
+    /// Every row of it is the same ones.
     pub ones: Rows,
     _owned: Arena,
 }
@@ -110,7 +113,7 @@ impl Memory {
             inputs,
             making,
             dropout: arena.draws(run_rows, dropout_words)?,
-            ones: Rows { stride: 0, ..Rows::new(arena.copy(&[1f32; Line::FLOATS])?, Line::FLOATS) },
+            ones: Rows { stride: 0, ..Rows::new(arena.copy(&[1f32; SLACK])?, Line::FLOATS) },
             _owned: arena,
         })
     }
@@ -136,7 +139,7 @@ impl Arena {
 
     /// Of 32-bit values.
     fn zeros(&mut self, count: usize) -> Result<Address> {
-        Ok(if count == 0 { 0 } else { self.keep(self.stream.alloc_zeros(4 * count)?) })
+        Ok(if count == 0 { 0 } else { self.keep(self.stream.alloc_zeros(4 * (count + SLACK))?) })
     }
 
     fn copy<T: bytemuck::Pod>(&mut self, values: &[T]) -> Result<Address> {
