@@ -2,12 +2,14 @@
 
 use bytemuck::{Pod, Zeroable};
 use fearless_simd::{Bytes, Simd, SimdBase, SimdFloat, SimdMask, dispatch, f32x16, u32x16};
+use rayon::prelude::*;
 
 use crate::kernels::{Kernels, flush, load, store};
-use crate::network::Network;
+use crate::network::Tile;
 use crate::plan::Plan;
 use crate::recipe::Optimizer;
-use crate::tensor::Line;
+use crate::tensor::{Line, PARALLEL_LINES};
+use crate::tree::Node;
 
 /// One tile of the parameters and of each moment. A moment that the optimizer lacks is empty.
 pub(crate) struct Part<'a> {
@@ -16,18 +18,29 @@ pub(crate) struct Part<'a> {
     pub second: &'a mut [Line],
 }
 
-impl<'a> Part<'a> {
-    pub fn of_each_tile(network: &Network, values: &'a mut [Line]) -> Vec<Self> {
-        let mut buffers = values.chunks_mut(network.lines());
-        let [parameters, mut first, mut second] =
-            [(); 3].map(|()| network.split(buffers.next().unwrap_or_default()));
-        let part = |parameters| Self {
-            parameters,
-            first: first.next().unwrap_or_default(),
-            second: second.next().unwrap_or_default(),
-        };
-        parameters.map(part).collect()
-    }
+/// Calls `change` on each tile of the parameters and their moments, in parallel, and returns whether
+/// it always found them finite. It costs about as much as so many `passes` over the tile.
+pub(crate) fn change_tiles(
+    plan: &Plan,
+    values: &mut [Line],
+    passes: usize,
+    change: impl Fn(&Tile, &mut Part) -> bool + Sync,
+) -> bool {
+    let network = &plan.network;
+    let mut buffers = values.chunks_mut(network.lines());
+    let [parameters, mut first, mut second] =
+        [(); 3].map(|()| network.split(buffers.next().unwrap_or_default()));
+    let part = |parameters| Part {
+        parameters,
+        first: first.next().unwrap_or_default(),
+        second: second.next().unwrap_or_default(),
+    };
+    let parts: Vec<Part> = parameters.map(part).collect();
+    let per_thread = if network.lines() * passes > PARALLEL_LINES { 1 } else { usize::MAX };
+    parts.into_par_iter().zip(&network.tiles).with_min_len(per_thread).all(|(mut part, tile)| {
+        let is_frozen = !plan.recipe.biases && network.is_biases(tile);
+        is_frozen || change(tile, &mut part)
+    })
 }
 
 /// One tile's gradient, summed over the step's samples: `lines` times each of `factors` in turn.
@@ -63,9 +76,16 @@ pub struct Update {
 }
 
 impl Update {
-    pub fn new(plan: &Plan, step: u64) -> Self {
+    /// For a step on the samples of a node: the root, or with local steps one shard.
+    pub fn new(plan: &Plan, step: u64, node: Node) -> Self {
         let recipe = &plan.recipe;
-        let rate = plan.learning_rate(step);
+        // The number of this step since the moments were zero.
+        let (age, samples) = match plan.has_local_steps() {
+            true => (step - plan.round(step).start + 1, plan.items(step, node.first()).len()),
+            false => (step + 1, plan.positions(step).len()),
+        };
+        let warmth = (age as f64 / (recipe.sync_warmup + 1) as f64).min(1.0);
+        let rate = plan.learning_rate(step) * warmth;
         let (decay, shrink) = match recipe.optimizer {
             Optimizer::AdamW => (0.0, 1.0 - rate * recipe.weight_decay),
             Optimizer::Sgd | Optimizer::Adam => (recipe.weight_decay, 1.0),
@@ -73,12 +93,12 @@ impl Update {
         let (keep, bias) = match recipe.optimizer {
             Optimizer::Sgd => ([recipe.momentum, 0.0], [1.0; 2]),
             Optimizer::Adam | Optimizer::AdamW => {
-                (recipe.betas, recipe.betas.map(|beta| 1.0 - libm::pow(beta, (step + 1) as f64)))
+                (recipe.betas, recipe.betas.map(|beta| 1.0 - libm::pow(beta, age as f64)))
             }
         };
         Self {
             moments: plan.moments() as u32,
-            per_sample: 1.0 / plan.positions(step).len() as f32,
+            per_sample: 1.0 / samples as f32,
             decay: decay as f32,
             shrink: shrink as f32,
             rate: (rate / bias[0]) as f32,

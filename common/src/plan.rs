@@ -12,6 +12,7 @@ use crate::limits;
 use crate::network::{Functions, Network};
 use crate::recipe::{Optimizer, Recipe, Schedule};
 use crate::tensor::Line;
+use crate::tree::Node;
 
 /// All that a worker must know of a job, besides its shards.
 #[derive(Clone, Debug, PartialEq)]
@@ -71,6 +72,36 @@ impl Plan {
         steps > 0 && self.next_epoch_end(steps - 1) == steps
     }
 
+    /// Whether each shard takes steps on a copy of its own, rather than adding to one gradient.
+    pub fn has_local_steps(&self) -> bool {
+        self.recipe.sync_every > 1
+    }
+
+    /// The steps between the two published states that `step` lies between. Without local steps it
+    /// is that step alone.
+    pub fn round(&self, step: u64) -> Range<u64> {
+        let first = step - step % self.steps_per_epoch() % self.recipe.sync_every;
+        first..self.next_epoch_end(first).min(first + self.recipe.sync_every)
+    }
+
+    /// Those steps of that round in which a shard has samples. Only an epoch's last may lack them.
+    pub fn local_steps(&self, step: u64, shard: u32) -> Range<u64> {
+        let Range { start, end } = self.round(step);
+        start..end - u64::from(self.items(end - 1, shard).is_empty())
+    }
+
+    /// How many samples that round takes from a node's shards.
+    pub fn round_samples(&self, step: u64, node: Node) -> usize {
+        let Range { start, end } = self.round(step);
+        let count = |shard| self.items(end - 1, shard).end - self.items(start, shard).start;
+        node.shards().map(count).sum()
+    }
+
+    /// The samples in a full round.
+    pub fn most_round_samples(&self) -> usize {
+        self.positions(self.round(0).end - 1).end
+    }
+
     /// The positions in its epoch that a step takes.
     pub fn positions(&self, step: u64) -> Range<usize> {
         let first = (step % self.steps_per_epoch()) as usize * self.recipe.batch_size;
@@ -110,15 +141,20 @@ impl Plan {
         }
     }
 
-    /// The length of [`crate::State::values`].
-    pub fn state_lines(&self) -> usize {
+    /// The parameters and the moments together.
+    pub fn optimizer_lines(&self) -> usize {
         self.network.lines() * (1 + self.moments())
     }
 
-    /// A first guess at whether two workers would finish a step sooner than one. They must save
+    /// The length of [`crate::State::values`]. With local steps no moment outlives its round.
+    pub fn state_lines(&self) -> usize {
+        if self.has_local_steps() { self.network.lines() } else { self.optimizer_lines() }
+    }
+
+    /// A first guess at whether two workers would finish a round sooner than one. They must save
     /// more than a round trip costs, and more than it costs to move the parameters.
     pub fn is_worth_splitting(&self) -> bool {
-        let batch = self.positions(0).len();
+        let batch = self.most_round_samples();
         self.shards > 1 && batch >= 256 && batch * self.network.parameters() >= 50_000_000
     }
 
@@ -183,6 +219,18 @@ mod tests {
         let plan = plan("batch_size = 10\nsteps = 7", 30);
         let ends: Vec<u64> = (0..=7).filter(|&steps| plan.is_epoch_end(steps)).collect();
         assert_eq!(ends, [3, 6, 7]);
+    }
+
+    #[test]
+    fn rounds_end_at_epoch_ends_and_take_every_sample_once() {
+        let plan = plan("batch_size = 10\nshards = 2\nsteps = 12\nsync_every = 3", 61);
+        let rounds = [0..3, 3..6, 6..7, 7..10, 10..12];
+        for round in rounds.clone() {
+            assert!(round.clone().all(|step| plan.round(step) == round), "{round:?}");
+        }
+        let samples = rounds.map(|round| plan.round_samples(round.start, Node::root(2)));
+        assert_eq!(samples, [30, 30, 1, 30, 20]);
+        assert_eq!([0, 1].map(|shard| plan.local_steps(6, shard)), [6..7, 6..6]);
     }
 
     #[test]

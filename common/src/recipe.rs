@@ -44,6 +44,8 @@ pub struct Recipe {
     pub warmup: f64,
     pub batch_size: usize,
     pub shards: Option<u32>,
+    pub sync_every: u64,
+    pub sync_warmup: u64,
     pub epochs: Option<u64>,
     pub steps: Option<u64>,
     pub seed: u64,
@@ -142,6 +144,8 @@ impl Default for Recipe {
             warmup: 0.0,
             batch_size: 100,
             shards: None,
+            sync_every: 1,
+            sync_warmup: 0,
             epochs: None,
             steps: None,
             seed: 0,
@@ -261,12 +265,19 @@ impl Recipe {
             ("batch_size", Some(self.batch_size as u64), limits::SAMPLES as u64),
             ("epochs", self.epochs, limits::EPOCHS),
             ("steps", self.steps, u64::from(u32::MAX)),
+            ("sync_every", Some(self.sync_every), u64::from(u32::MAX)),
             ("shards", self.shards.map(u64::from), u64::from(limits::SHARDS)),
         ];
         for (key, count, limit) in counts {
             let count = count.unwrap_or(1);
             ensure!((1..=limit).contains(&count), "`{key}` must be from 1 to {limit}, not {count}");
         }
+        ensure!(
+            self.sync_warmup == 0 || self.sync_warmup < self.sync_every,
+            "`sync_warmup` must be below `sync_every` ({}), not {}",
+            self.sync_every,
+            self.sync_warmup
+        );
         ensure!(self.seed <= i64::MAX as u64, "`seed` must be at most {}", i64::MAX);
         ensure!(
             self.epochs.is_none() || self.steps.is_none(),
@@ -351,6 +362,8 @@ mod tests {
             ("shards = 3", "power of two"),
             ("shards = 128", "at most `batch_size` (100)"),
             ("epochs = 1\nsteps = 1", "not both"),
+            ("sync_every = 0", "`sync_every` must be from 1"),
+            ("sync_warmup = 5", "below `sync_every` (1)"),
             ("validation = 1.5", "whole number"),
         ] {
             let error = format!("{:#}", parse(text, &[]).unwrap_err());

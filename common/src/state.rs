@@ -1,18 +1,18 @@
-//! A job's whole state, and the step that moves it on.
+//! A job's whole state, and the round that moves it on.
 
 use std::cell::RefCell;
 
 use anyhow::ensure;
-use rayon::prelude::*;
 
 use crate::kernels::Kernels;
 use crate::network::Tile;
-use crate::optimizer::{Gradient, Part, Update};
+use crate::optimizer::{Update, change_tiles};
 use crate::plan::Plan;
-use crate::tensor::{Line, PARALLEL_LINES, Tensor};
+use crate::rounds;
+use crate::tensor::{Line, Tensor};
 use crate::tree::{self, Node};
 
-/// Enough to carry on from any step.
+/// Enough to carry on from any round's end.
 #[derive(Clone, Debug)]
 pub struct State {
     /// The number of steps done.
@@ -24,7 +24,8 @@ pub struct State {
     pub values: Tensor,
 }
 
-/// The loss and its gradient in one step, summed over the samples of one node's shards.
+/// The loss and its gradient in one step, summed over the samples of one node's shards. With local
+/// steps, `gradient` is instead the sum of those shards' parameters at the end of the round.
 #[derive(Clone, Debug)]
 pub struct Sum {
     pub node: Node,
@@ -45,6 +46,8 @@ impl State {
         let (expected, found) = (plan.state_lines(), self.values.len());
         ensure!(found == expected, "expected a state of {expected} lines, found {found}");
         ensure!(self.step <= plan.steps(), "step {} is past the job's end", self.step);
+        let is_between_rounds = self.step == 0 || plan.round(self.step - 1).end == self.step;
+        ensure!(is_between_rounds, "step {} lies inside a round", self.step);
         let expected = self.step.checked_sub(1).map_or(0, |last| plan.positions(last).end as u64);
         ensure!(
             self.epoch_samples == expected,
@@ -59,71 +62,71 @@ impl State {
         self.values.prefix(plan.network.lines())
     }
 
-    /// Takes one step, from the sums of disjoint nodes that cover every shard, in ascending order.
+    /// Takes one round, from the sums of disjoint nodes that cover every shard, in ascending order.
     pub fn apply(&mut self, plan: &Plan, kernels: Kernels, sums: &[Sum]) -> Result<(), Diverged> {
-        thread_local! {
-            static PARTIAL_SUMS: RefCell<Vec<Line>> = const { RefCell::new(Vec::new()) };
-        }
-        let loss = tree::add_up(sums.iter().map(|sum| (sum.node, sum.loss)));
-        self.advance(plan, kernels, loss, sums.len(), |tile, update| {
-            PARTIAL_SUMS.with_borrow_mut(|stack| {
-                let len = tile.lines().len();
-                stack.clear();
-                for sum in sums {
-                    let (gradient, merges) = (&sum.gradient[tile.lines()], sum.node.merges());
-                    match stack.len().checked_sub(len).filter(|_| merges > 0) {
-                        Some(top) => kernels.add(&mut stack[top..], gradient),
-                        None => stack.extend_from_slice(gradient),
-                    }
-                    for _ in 1..merges {
-                        let top = stack.len() - len;
-                        let (below, right) = stack.split_at_mut(top);
-                        kernels.add(&mut below[top - len..], right);
-                        stack.truncate(top);
-                    }
-                }
-                update(stack[..].into())
+        let update = Update::new(plan, self.step, Node::root(plan.shards()));
+        let finite = change_tiles(plan, self.values.make_mut(), sums.len(), |tile, part| {
+            with_total(kernels, sums, tile, |total| match plan.has_local_steps() {
+                true => rounds::average(kernels, total, plan.shards(), part.parameters),
+                false => update.apply(kernels, part, total.into()),
             })
-        })
+        });
+        self.count_round(plan, tree::add_up(sums.iter().map(|sum| (sum.node, sum.loss))), finite)
     }
 
-    /// Takes one step, tile by tile in parallel. `with_gradient` passes a tile's gradient to the
-    /// function that it is given, so that the update finds it still in the cache. It costs about
-    /// as much as so many `passes` over the tile.
-    pub(crate) fn advance(
+    /// Takes one round, from the root's sum. `sum` writes that as [`crate::Trainer::sum`] does.
+    pub fn take_round<E: From<Diverged>>(
         &mut self,
         plan: &Plan,
         kernels: Kernels,
-        loss: f64,
-        passes: usize,
-        with_gradient: impl Fn(&Tile, &mut dyn FnMut(Gradient) -> bool) -> bool + Sync,
-    ) -> Result<(), Diverged> {
-        let (network, update) = (&plan.network, Update::new(plan, self.step));
-        let parts = Part::of_each_tile(network, self.values.make_mut());
-        let per_thread = if network.lines() * passes > PARALLEL_LINES { 1 } else { usize::MAX };
-        let finite = parts.into_par_iter().zip(&network.tiles).with_min_len(per_thread).all(
-            |(mut part, tile)| {
-                let is_frozen = !plan.recipe.biases && network.is_biases(tile);
-                is_frozen
-                    || with_gradient(tile, &mut |gradient| {
-                        update.apply(kernels, &mut part, gradient)
-                    })
-            },
-        );
-        self.count_step(plan, loss, finite)
+        sum: impl FnOnce(&[Line], u64, Node, &mut [Line]) -> Result<f64, E>,
+    ) -> Result<(), E> {
+        let (node, mut values) =
+            (Node::root(plan.shards()), vec![Line::ZERO; plan.network.lines()]);
+        let loss = sum(&self.parameters(plan), self.step, node, &mut values)?;
+        Ok(self.apply(plan, kernels, &[Sum { node, loss, gradient: values.into() }])?)
     }
 
-    /// Moves the totals past a step that had this loss, and left the parameters `finite` or not.
-    pub fn count_step(&mut self, plan: &Plan, loss: f64, finite: bool) -> Result<(), Diverged> {
-        let positions = plan.positions(self.step);
-        if positions.start == 0 {
-            (self.epoch_loss, self.epoch_samples) = (0.0, 0);
+    /// Moves the totals past a round that had this loss, and left the parameters `finite` or not.
+    pub fn count_round(&mut self, plan: &Plan, loss: f64, finite: bool) -> Result<(), Diverged> {
+        if plan.positions(self.step).start == 0 {
+            self.epoch_loss = 0.0;
         }
+        self.step = plan.round(self.step).end;
         self.epoch_loss += loss;
-        self.epoch_samples += positions.len() as u64;
-        self.step += 1;
+        self.epoch_samples = plan.positions(self.step - 1).end as u64;
         if finite && loss.is_finite() { Ok(()) } else { Err(Diverged { step: self.step }) }
     }
+}
+
+/// Adds one tile of the sums along the tree, and passes it on while it is still in the cache.
+fn with_total<T>(
+    kernels: Kernels,
+    sums: &[Sum],
+    tile: &Tile,
+    take: impl FnOnce(&[Line]) -> T,
+) -> T {
+    thread_local! {
+        static PARTIAL_SUMS: RefCell<Vec<Line>> = const { RefCell::new(Vec::new()) };
+    }
+    PARTIAL_SUMS.with_borrow_mut(|stack| {
+        let len = tile.lines().len();
+        stack.clear();
+        for sum in sums {
+            let (gradient, merges) = (&sum.gradient[tile.lines()], sum.node.merges());
+            match stack.len().checked_sub(len).filter(|_| merges > 0) {
+                Some(top) => kernels.add(&mut stack[top..], gradient),
+                None => stack.extend_from_slice(gradient),
+            }
+            for _ in 1..merges {
+                let top = stack.len() - len;
+                let (below, right) = stack.split_at_mut(top);
+                kernels.add(&mut below[top - len..], right);
+                stack.truncate(top);
+            }
+        }
+        take(stack)
+    })
 }
 
 impl std::fmt::Display for Diverged {

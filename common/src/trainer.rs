@@ -1,6 +1,7 @@
 //! Computes a job's gradients and steps from the shards that it holds, on the current rayon pool.
 
 use std::collections::BTreeMap;
+use std::convert::Infallible;
 use std::sync::Arc;
 
 use rayon::prelude::*;
@@ -9,9 +10,11 @@ use crate::augment::Augmenter;
 use crate::data::Dataset;
 use crate::kernels::{Kernels, MASK_BITS};
 use crate::network::Tile;
+use crate::optimizer::{Update, change_tiles};
 use crate::passes::{self, BLOCKS_TOGETHER, Block, Dropout, Transposed};
 use crate::plan::Plan;
 use crate::random::{Purpose, Random};
+use crate::rounds::sum_copies;
 use crate::shards::Shards;
 use crate::state::{Diverged, State};
 use crate::tensor::Line;
@@ -34,6 +37,8 @@ pub struct Trainer {
     blocks_per_shard: usize,
     /// The gradients of the groups before the current one, one for each level of the tree.
     earlier: Vec<Vec<Line>>,
+    /// With local steps, the parameters and moments of the shard whose turn it is.
+    copy: Vec<Line>,
 }
 
 /// A node whose last group is in the blocks, ready for its gradient to be taken tile by tile.
@@ -53,6 +58,7 @@ impl Trainer {
             blocks: Vec::new(),
             blocks_per_shard: plan.shard_rows().div_ceil(MASK_BITS),
             earlier: Vec::new(),
+            copy: Vec::new(),
             plan,
         }
     }
@@ -66,32 +72,64 @@ impl Trainer {
         self.shards.hold(&self.plan, shards);
     }
 
-    /// Writes the gradient of a node's samples in a step, and returns their loss. Both are sums.
-    pub fn sum(
-        &mut self,
-        parameters: &[Line],
-        step: u64,
-        node: Node,
-        gradient: &mut [Line],
-    ) -> f64 {
+    /// Writes a node's part of the round that begins at `step`, and returns its loss. Both are as in
+    /// [`crate::Sum`].
+    pub fn sum(&mut self, parameters: &[Line], step: u64, node: Node, sum: &mut [Line]) -> f64 {
+        if self.plan.has_local_steps() {
+            let Ok(loss) = sum_copies(self.kernels, node, sum, &mut |shard, trained| {
+                Ok::<_, Infallible>(self.train_copy(parameters, step, shard, trained))
+            });
+            return loss;
+        }
         let pending = self.propagate(parameters, step, node);
-        self.write_gradient(&pending, gradient);
+        self.write_gradient(&pending, sum);
         pending.loss
     }
 
-    /// Takes one whole step, with the same bits as [`State::apply`] on any cover of sums.
+    /// Takes one whole round, with the same bits as [`State::apply`] on any cover of sums.
     pub fn step(&mut self, state: &mut State) -> Result<(), Diverged> {
-        let pending = self.propagate(&state.values, state.step, Node::root(self.plan.shards()));
-        state.advance(
-            &self.plan,
-            self.kernels,
-            pending.loss,
-            self.plan.recipe.batch_size,
-            |tile, update| match self.plan.recipe.batch_size {
-                1 => update(passes::lone_gradient(tile, &self.blocks[0])),
-                _ => self.with_gradient(&pending, tile, |sums| update(sums.into())),
-            },
-        )
+        if self.plan.has_local_steps() {
+            let (plan, kernels) = (self.plan.clone(), self.kernels);
+            return state.take_round(&plan, kernels, |from, step, root, sum| {
+                Ok(self.sum(from, step, root, sum))
+            });
+        }
+        let (loss, finite) =
+            self.descend(state.values.make_mut(), state.step, Node::root(self.plan.shards()));
+        state.count_round(&self.plan, loss, finite)
+    }
+
+    /// A copy that diverges stays so, and is noticed when the copies are averaged.
+    fn train_copy(
+        &mut self,
+        parameters: &[Line],
+        step: u64,
+        shard: Node,
+        trained: &mut [Line],
+    ) -> f64 {
+        let mut copy = std::mem::take(&mut self.copy);
+        parameters.clone_into(&mut copy);
+        copy.resize(self.plan.optimizer_lines(), Line::ZERO);
+        let steps = self.plan.local_steps(step, shard.first());
+        let loss = steps.fold(0.0, |loss, step| loss + self.descend(&mut copy, step, shard).0);
+        trained.copy_from_slice(&copy[..parameters.len()]);
+        self.copy = copy;
+        loss
+    }
+
+    /// Takes a step on a node's samples. Returns their loss, and whether the parameters are finite.
+    fn descend(&mut self, values: &mut [Line], step: u64, node: Node) -> (f64, bool) {
+        let pending = self.propagate(values, step, node);
+        let (update, batch_size) =
+            (Update::new(&self.plan, step, node), self.plan.recipe.batch_size);
+        // Each tile of the gradient is applied while it is still in the cache.
+        let finite = change_tiles(&self.plan, values, batch_size, |tile, part| match batch_size {
+            1 => update.apply(self.kernels, part, passes::lone_gradient(tile, &self.blocks[0])),
+            _ => self.with_gradient(&pending, tile, |sums| {
+                update.apply(self.kernels, part, sums.into())
+            }),
+        });
+        (pending.loss, finite)
     }
 
     fn propagate(&mut self, parameters: &[Line], step: u64, node: Node) -> Pending {

@@ -58,6 +58,12 @@ impl Node {
         add_up(self.split(1).zip(sums))
     }
 
+    /// `None` for a single shard.
+    pub(crate) fn halves(self) -> Option<[Node; 2]> {
+        let count = self.count / 2;
+        (count > 0).then(|| [self.first, self.first + count].map(|first| Node { first, count }))
+    }
+
     /// The subtrees of `count` shards each.
     pub(crate) fn split(self, count: u32) -> impl Iterator<Item = Node> {
         self.shards().step_by(count as usize).map(move |first| Node { first, count })

@@ -29,7 +29,7 @@ pub(crate) struct Memory {
     pub samples: Buffer<Sample>,
     pub updates: Buffer<Update>,
     /// What a run leaves: the loss of each sample, and for each step whether it diverged.
-    pub results: Buffer<f32>,
+    pub results: CudaSlice<f32>,
     /// The parameters and the moments. Each layer is whole rows: one per input, then the biases.
     pub state: Address,
     /// Where each packed line lies in the state.
@@ -74,7 +74,7 @@ impl Memory {
         let run_steps = epoch_steps.div_ceil(epoch_steps.div_ceil(longest.max(1)));
         let run_rows = run_steps * step_rows;
 
-        let state = arena.zeros(plan.state_lines() * Line::FLOATS)?;
+        let state = arena.zeros(plan.optimizer_lines() * Line::FLOATS)?;
         let (mut layers, mut next, mut dropout_words) = (Vec::new(), state, 0);
         for (index, pair) in widths.windows(2).enumerate() {
             let (inputs, outputs) = (pair[0], pair[1]);

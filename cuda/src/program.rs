@@ -45,6 +45,12 @@ enum Launch {
     Gradient(Box<Gradient>, Vec<Part>),
 }
 
+impl Goal {
+    pub fn steps(shards: u32) -> Self {
+        Self { shards, gradient: None }
+    }
+}
+
 impl Program {
     /// Times the tiles on whatever the buffers hold, which spoils the state.
     pub fn new(site: &Site, goal: Goal) -> Result<Self> {

@@ -12,11 +12,11 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 use cudarc::driver::sys::CUevent_flags;
 use cudarc::driver::{CudaEvent, CudaSlice, PinnedHostSlice};
-use lockstep_common::{Dataset, Job, Line, Node, Plan, Shards, State, Update};
+use lockstep_common::{Dataset, Job, Kernels, Line, Node, Plan, Shards, State, Update, sum_copies};
 
 use crate::arguments::{Sample, item};
 use crate::device::{Device, Plain};
-use crate::memory::{Buffer, Memory, address};
+use crate::memory::{Memory, address};
 use crate::program::{Goal, Program, Site};
 
 pub struct Trainer {
@@ -38,7 +38,7 @@ struct Slot {
     samples: PinnedHostSlice<Plain<Sample>>,
     updates: PinnedHostSlice<Plain<Update>>,
     packed_state: CudaSlice<f32>,
-    results: Buffer<f32>,
+    results: CudaSlice<f32>,
     finished: CudaEvent,
 }
 
@@ -85,51 +85,56 @@ impl Trainer {
         Ok(())
     }
 
-    /// Writes the gradient of a node's samples in a step, and returns their loss. Both are sums.
+    /// See [`lockstep_common::Trainer::sum`].
     pub fn sum(
         &mut self,
         parameters: &[Line],
         step: u64,
         node: Node,
-        gradient: &mut [Line],
+        sum: &mut [Line],
     ) -> Result<f64> {
+        if self.site.plan.has_local_steps() {
+            return sum_copies(Kernels::vector(), node, sum, &mut |shard, trained| {
+                self.train_copy(parameters, step, shard, trained)
+            });
+        }
         // No state is kept between sums, so the second slot can take the gradient.
         let whole_rows = address(&self.slots[1].packed_state);
         let goal = Goal { shards: node.count(), gradient: Some(whole_rows) };
         self.load(goal, parameters)?;
         self.queue(goal, node, step..step + 1, 0)?;
-        self.read_values(gradient)?;
-        Ok(self.loss(node, 0, &self.results()?).0)
+        self.read_values(sum)?;
+        Ok(self.results(node, 1)?[0].0)
     }
 
     /// Makes `state` the one that [`Trainer::advance`] goes on from.
     pub fn begin(&mut self, state: &State) -> Result<()> {
-        self.load(self.whole_steps(), &state.values)
+        let plan = &self.site.plan;
+        self.load(
+            Goal::steps(if plan.has_local_steps() { 1 } else { plan.shards() }),
+            &state.values,
+        )
     }
 
-    /// Takes at least one step, and stops at an epoch's end or at `until_step` at the latest. Only
+    /// Takes at least one round, and stops at an epoch's end or at `until_step` at the latest. Only
     /// the totals of `state` follow; [`Trainer::read_values`] has the rest. An error may be
     /// [`lockstep_common::Diverged`].
     pub fn advance(&mut self, state: &mut State, until_step: u64) -> Result<()> {
-        let root = Node::root(self.site.plan.shards());
-        while let first = self.queued.back().map_or(state.step, |run| run.end)
-            && first < until_step
-            && self.queued.len() < self.slots.len()
-        {
-            let end = self.site.plan.next_epoch_end(first).min(until_step);
-            let steps = first..end.min(first + self.site.memory.run_steps as u64);
-            let slot = (self.current + 1 + self.queued.len()) % self.slots.len();
-            self.queue(self.whole_steps(), root, steps.clone(), slot)?;
-            self.queued.push_back(steps);
+        if self.site.plan.has_local_steps() {
+            // The copies are averaged on the host.
+            let (plan, mut values) =
+                (self.site.plan.clone(), vec![Line::ZERO; self.site.plan.state_lines()]);
+            self.read_values(&mut values)?;
+            state.values = values.into();
+            state.take_round(&plan, Kernels::vector(), |from, step, root, sum| {
+                self.sum(from, step, root, sum)
+            })?;
+            return self.begin(state);
         }
-        let steps = self.queued.pop_front().context("no step is left to take")?;
-        self.current = (self.current + 1) % self.slots.len();
-        let results = self.results()?;
-        for index in 0..steps.count() {
-            let (loss, has_diverged) = self.loss(root, index, &results);
-            state.count_step(&self.site.plan, loss, !has_diverged)?;
-        }
-        Ok(())
+        let steps = self.next_run(Node::root(self.site.plan.shards()), state.step..until_step)?;
+        Ok(steps
+            .into_iter()
+            .try_for_each(|(loss, finite)| state.count_round(&self.site.plan, loss, finite))?)
     }
 
     /// The parameters and the moments, as of the last [`Trainer::advance`].
@@ -141,19 +146,52 @@ impl Trainer {
         Ok(fetcher.synchronize()?)
     }
 
-    fn whole_steps(&self) -> Goal {
-        Goal { shards: self.site.plan.shards(), gradient: None }
+    fn train_copy(
+        &mut self,
+        parameters: &[Line],
+        step: u64,
+        shard: Node,
+        trained: &mut [Line],
+    ) -> Result<f64> {
+        self.load(Goal::steps(1), parameters)?;
+        let (mut steps, mut loss) = (self.site.plan.local_steps(step, shard.first()), 0.0);
+        while !steps.is_empty() {
+            for (step_loss, _) in self.next_run(shard, steps.clone())? {
+                (steps.start, loss) = (steps.start + 1, loss + step_loss);
+            }
+        }
+        self.read_values(trained)?;
+        Ok(loss)
     }
 
+    /// Moments that are not given start from zero.
     fn load(&mut self, goal: Goal, values: &[Line]) -> Result<()> {
         if !self.programs.contains_key(&goal) {
             self.programs.insert(goal, Program::new(&self.site, goal)?);
         }
         (self.current, self.queued) = (0, VecDeque::new());
         let (slot, stream) = (&mut self.slots[0], &self.site.device.stream);
+        stream.memset_zeros(&mut slot.packed_state)?;
         stream.memcpy_htod(bytemuck::cast_slice::<_, f32>(values), &mut slot.packed_state)?;
         slot.finished.record(stream)?;
-        self.site.unpack(address(&slot.packed_state), values.len())
+        self.site.unpack(address(&slot.packed_state), self.site.plan.optimizer_lines())
+    }
+
+    /// Keeps both slots busy with the steps that are to come, and waits for the first run.
+    fn next_run(&mut self, node: Node, steps: Range<u64>) -> Result<Vec<(f64, bool)>> {
+        while let first = self.queued.back().map_or(steps.start, |run| run.end)
+            && first < steps.end
+            && self.queued.len() < self.slots.len()
+        {
+            let end = self.site.plan.next_epoch_end(first).min(steps.end);
+            let run = first..end.min(first + self.site.memory.run_steps as u64);
+            let slot = (self.current + 1 + self.queued.len()) % self.slots.len();
+            self.queue(Goal::steps(node.count()), node, run.clone(), slot)?;
+            self.queued.push_back(run);
+        }
+        let run = self.queued.pop_front().context("no step is left to take")?;
+        self.current = (self.current + 1) % self.slots.len();
+        self.results(node, run.count())
     }
 
     /// The steps lie in one epoch.
@@ -167,7 +205,7 @@ impl Trainer {
             .chunks_mut(memory.step_rows)
             .zip(slot.updates.as_mut_slice()?);
         for (step, (rows, update)) in steps.clone().zip(tables) {
-            *update = Plain(Update::new(plan, step));
+            *update = Plain(Update::new(plan, step, node));
             rows.fill(Plain(Sample::default()));
             for (shard, rows) in node.shards().zip(rows.chunks_mut(plan.shard_rows())) {
                 let ((data, order), images) =
@@ -192,25 +230,24 @@ impl Trainer {
         let packed = address(&slot.packed_state);
         match goal.gradient {
             Some(gradient) => site.pack(gradient, packed, plan.network.lines())?,
-            None => site.pack(site.memory.state, packed, plan.state_lines())?,
+            None => site.pack(site.memory.state, packed, plan.optimizer_lines())?,
         }
         stream.memcpy_dtod(&site.memory.results, &mut slot.results)?;
         Ok(slot.finished.record(&stream)?)
     }
 
-    /// Waits for the current slot's run.
-    fn results(&self) -> Result<Vec<f32>> {
-        let (slot, fetcher) = (&self.slots[self.current], &self.site.device.fetcher);
+    /// Waits for the current slot's run. Returns each step's loss, and whether it left the
+    /// parameters finite.
+    fn results(&self, node: Node, steps: usize) -> Result<Vec<(f64, bool)>> {
+        let (slot, Site { device, plan, memory }) = (&self.slots[self.current], &self.site);
         slot.finished.synchronize()?;
-        let results = fetcher.clone_dtoh(&slot.results)?;
-        fetcher.synchronize()?;
-        Ok(results.into_iter().map(|Plain(value)| value).collect())
-    }
-
-    /// Of one step of a run, and whether it left a parameter that is not finite.
-    fn loss(&self, node: Node, step: usize, results: &[f32]) -> (f64, bool) {
-        let (losses, has_diverged) = self.site.memory.results_of(step, results);
-        (node.add_losses(losses.chunks(self.site.plan.shard_rows())), has_diverged)
+        let results = device.fetcher.clone_dtoh(&slot.results)?;
+        device.fetcher.synchronize()?;
+        let of_step = |step| {
+            let (losses, has_diverged) = memory.results_of(step, &results);
+            (node.add_losses(losses.chunks(plan.shard_rows())), !has_diverged)
+        };
+        Ok((0..steps).map(of_step).collect())
     }
 }
 
@@ -220,7 +257,7 @@ impl Slot {
         // The host sleeps while it waits, and leaves its core to the coordinator.
         let flags = CUevent_flags::CU_EVENT_BLOCKING_SYNC;
         Ok(Self {
-            packed_state: stream.alloc_zeros(plan.state_lines() * Line::FLOATS)?,
+            packed_state: stream.alloc_zeros(plan.optimizer_lines() * Line::FLOATS)?,
             results: stream.alloc_zeros(memory.results.len())?,
             // SAFETY: the host only writes them, and a run reads only what was written for it.
             samples: unsafe { context.alloc_pinned(memory.samples.len()) }?,

@@ -5,7 +5,8 @@ use lockstep_common::{
 };
 use lockstep_cuda::{Device, Trainer, is_out_of_memory};
 
-const RECIPES: [&str; 9] = [
+const RECIPES: [&str; 10] = [
+    "epochs=2 hidden=[9] optimizer=adam batch_size=37 shards=4 sync_every=2 sync_warmup=1",
     "epochs=2 learning_rate=0.5",
     "epochs=1 hidden=[100] momentum=0.9 weight_decay=0.001 schedule=cosine shards=16",
     "steps=2 hidden=[130,17,33] optimizer=adam batch_size=133 shards=1 weight_decay=0.1",
@@ -40,7 +41,7 @@ fn assert_as_on_the_processor(job: &Job, found: State, what: &str) {
 #[ignore = "needs a GPU"]
 fn every_kind_of_recipe_gives_the_processors_bits() {
     let device = Device::open().unwrap();
-    for (settings, device) in RECIPES.into_iter().zip(device.with_each_tile().skip(3)) {
+    for (settings, device) in RECIPES.into_iter().zip(device.with_each_tile().skip(2)) {
         let job = job(settings);
         assert_as_on_the_processor(&job, Trainer::train_alone(&device, &job).unwrap(), settings);
     }
