@@ -21,7 +21,7 @@ def run(command: list[str], environment: dict[str, str]) -> tuple[float, float]:
 
 
 def main() -> None:
-    peer = [sys.executable, str(BENCH / "peer_quick.py"), str(BENCH.parent / "recipes/quick.toml")]
+    peer = [sys.executable, str(BENCH / "peer_recipe.py"), str(BENCH.parent / "recipes/quick.toml")]
     runs: dict[str, list[tuple[float, float]]] = {"Lockstep": [], "PyTorch": [], "One step": []}
     for _ in range(ROUNDS):
         with tempfile.TemporaryDirectory() as out:

@@ -1,8 +1,14 @@
-"""The recipe `quick` in PyTorch, with each batch augmented at once."""
+"""The recipe `quick` or `accurate` in PyTorch, with each batch augmented at once.
+
+Usage: peer_recipe.py RECIPE.toml IDX_FOLDER [EPOCHS]. With torch.distributed's variables set, it is
+one rank of DDP.
+"""
 
 import json
 import math
+import os
 import sys
+import time
 import tomllib
 from itertools import pairwise
 from pathlib import Path
@@ -11,6 +17,7 @@ from typing import Any
 import torch
 from peer import CLASSES, PIXELS, core_count, read_samples
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 
 SIDE = 28
 
@@ -22,19 +29,29 @@ def augment(images: torch.Tensor, recipe: dict[str, Any]) -> torch.Tensor:
     matrices = torch.stack([cos, sin, right * pixel, -sin, cos, down * pixel], 1).view(-1, 2, 3)
     squares = images.view(-1, 1, SIDE, SIDE)
     grid = nn.functional.affine_grid(matrices, list(squares.shape), align_corners=False)
+    if "elastic_alpha" in recipe:
+        sigma, places = recipe["elastic_sigma"], torch.arange(SIDE)
+        blur = (-(((places[:, None] - places) / sigma) ** 2) / 2).exp() / sigma / math.tau**0.5
+        noise = torch.empty(len(images), 2, SIDE, SIDE).uniform_(-1, 1)
+        grid += (blur @ noise @ blur).permute(0, 2, 3, 1) * (recipe["elastic_alpha"] * 2 / SIDE)
     return nn.functional.grid_sample(squares, grid, align_corners=False).flatten(1)
 
 
 def main() -> None:
     torch.set_num_threads(core_count())
     torch.set_flush_denormal(True)
-    torch.manual_seed(0)
+    rank, ranks = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+    torch.manual_seed(rank)
     recipe = tomllib.loads(Path(sys.argv[1]).read_text())
+    epochs = int(sys.argv[3]) if sys.argv[3:] else recipe["epochs"]
     train, test = (read_samples(Path(sys.argv[2]), split) for split in ("train", "t10k"))
     images, labels = torch.from_numpy(train.images), torch.from_numpy(train.labels)
     sizes = pairwise([PIXELS, *recipe["hidden"], CLASSES])
     layers = [module for size in sizes for module in (nn.Linear(*size), nn.ReLU(inplace=True))]
-    network = nn.Sequential(*layers[:-1])
+    model = network = nn.Sequential(*layers[:-1])
+    if ranks > 1:
+        torch.distributed.init_process_group("gloo")
+        model = DistributedDataParallel(network, gradient_as_bucket_view=True, static_graph=True)
     optimizer = torch.optim.AdamW(
         network.parameters(),
         recipe["learning_rate"],
@@ -42,21 +59,29 @@ def main() -> None:
         weight_decay=recipe["weight_decay"],
         fused=True,
     )
-    steps = recipe["epochs"] * len(labels) // recipe["batch_size"]
+    steps = epochs * len(labels) // recipe["batch_size"]
     warmup = round(recipe["warmup"] * steps)
     schedule = torch.optim.lr_scheduler.LambdaLR(
         optimizer, lambda step: min((step + 1) / warmup, (steps - step) / (steps - warmup))
     )
     loss = nn.CrossEntropyLoss(label_smoothing=recipe["label_smoothing"])
-    for _ in range(recipe["epochs"]):
-        for batch in torch.randperm(len(labels)).split(recipe["batch_size"]):
+    shuffler = torch.Generator().manual_seed(0)
+    for _ in range(epochs):
+        start = time.perf_counter()
+        for batch in torch.randperm(len(labels), generator=shuffler).split(recipe["batch_size"]):
+            own = batch.tensor_split(ranks)[rank]
             optimizer.zero_grad()
-            loss(network(augment(images.index_select(0, batch), recipe)), labels[batch]).backward()
+            loss(model(augment(images.index_select(0, own), recipe)), labels[own]).backward()
             optimizer.step()
             schedule.step()
+        seconds = time.perf_counter() - start
         with torch.no_grad():
             predicted = network(torch.from_numpy(test.images)).argmax(1).numpy()
-        print(json.dumps({"test_accuracy": float((predicted == test.labels).mean())}))
+        accuracy = float((predicted == test.labels).mean())
+        print(json.dumps({"train_seconds": seconds, "test_accuracy": accuracy}), flush=True)
+    if ranks > 1:
+        torch.distributed.barrier()
+        os._exit(0)  # Gloo's threads sometimes abort the interpreter's shutdown.
 
 
 if __name__ == "__main__":

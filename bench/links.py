@@ -1,0 +1,78 @@
+"""Times one worker, two workers and PyTorch DDP behind slow links. It needs root and two cores."""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from statistics import fmean
+
+from contenders import BENCH, BINARY, MNIST, PEER_MALLOC, PEER_THREAD_VARIABLES
+from remote import Cluster
+from testbed import INTERFACE, Link, network
+
+LINKS = {"fast": Link(1000, 1), "slow": Link(100, 20)}
+BASELINE, DDP = "`accurate`, 1 worker", "PyTorch DDP, `accurate`, 2 ranks"
+# The recipe and the number of workers.
+CLUSTERS = {
+    BASELINE: ("accurate", 1),
+    "`accurate`, 2 workers": ("accurate", 2),
+    "`distant`, 1 worker": ("distant", 1),
+    "`distant`, 2 workers": ("distant", 2),
+}
+
+
+def on_core(index: int) -> tuple[str, ...]:
+    return "taskset", "--cpu-list", str(sorted(os.sched_getaffinity(0))[index])
+
+
+def lockstep(link: Link, recipe: str, workers: int, epochs: int) -> tuple[list[float], float]:
+    with tempfile.TemporaryDirectory() as state, network([link] * (1 + workers)) as hosts:
+        job = [recipe, "--set", f"epochs={epochs}", "--min-workers", str(workers)]
+        cluster = Cluster(hosts, BINARY, Path(state), job)
+        for index, host in enumerate(hosts.hosts[1:]):
+            cluster.add_worker(host, f"worker-{index}", on_core(index))
+        status, seconds = cluster.finish()
+    return seconds, status["test_accuracy"]
+
+
+def ddp(link: Link, epochs: int) -> tuple[list[float], float]:
+    script = [sys.executable, str(BENCH / "peer_recipe.py")]
+    script += [str(BENCH.parent / "recipes/accurate.toml"), str(MNIST), str(epochs)]
+    with network([link] * 2) as hosts:
+        variables = PEER_MALLOC | dict.fromkeys(PEER_THREAD_VARIABLES, "1")
+        variables |= {"MASTER_ADDR": hosts.hosts[0].address, "MASTER_PORT": "7500"}
+        variables |= {"WORLD_SIZE": "2", "GLOO_SOCKET_IFNAME": INTERFACE}
+        ranks = [
+            hosts.start(host, [*on_core(rank), *script], variables | {"RANK": str(rank)}, stdout=subprocess.PIPE)
+            for rank, host in enumerate(hosts.hosts)
+        ]
+        events = [json.loads(line) for line in ranks[0].communicate()[0].splitlines()]
+    if len(events) != epochs:
+        sys.exit(f"error: DDP reported {len(events)} epochs, not {epochs}")
+    return [event["train_seconds"] for event in events], events[-1]["test_accuracy"]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--links", nargs="+", choices=LINKS, default=list(LINKS))
+    parser.add_argument("--epochs", type=int, default=12, help="100 gives the final accuracy")
+    parser.add_argument("--ddp-epochs", type=int, default=2)
+    options = parser.parse_args()
+
+    for link in map(LINKS.__getitem__, options.links):
+        runs = {name: lockstep(link, *cluster, options.epochs) for name, cluster in CLUSTERS.items()}
+        runs[DDP] = ddp(link, options.ddp_epochs)
+        # The first epoch pays for starting.
+        means = {name: fmean(seconds[1:]) for name, (seconds, _) in runs.items()}
+        print(f"\n| {link} | Seconds per epoch | Times 1 worker | Times DDP | Epochs | Accuracy |")
+        print("| --- " * 6 + "|")
+        for name, (seconds, accuracy) in runs.items():
+            ratios = f"{means[BASELINE] / means[name]:.2f} | {means[DDP] / means[name]:.1f}"
+            print(f"| {name} | {means[name]:.2f} | {ratios} | {len(seconds)} | {accuracy:.2%} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
