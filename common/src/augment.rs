@@ -235,6 +235,10 @@ mod tests {
 
     /// Where a dot 10 pixels right of the centre lands, from the centre, in 500 draws.
     fn landings(recipe: &str) -> Vec<(f32, f32)> {
+        landings_of(recipe, (10, 0))
+    }
+
+    fn landings_of(recipe: &str, (right, down): (usize, usize)) -> Vec<(f32, f32)> {
         let augmenter = Augmenter::new(
             &Recipe::parse(recipe, &[]).unwrap(),
             SHAPE,
@@ -242,7 +246,7 @@ mod tests {
         )
         .unwrap();
         let mut image = vec![0; SHAPE.pixels()];
-        image[20 * 45 + 32] = 255;
+        image[(20 + down) * 45 + 22 + right] = 255;
         let land = |draw| {
             let mut out = vec![Line::ZERO; Line::count(SHAPE.pixels())];
             let random = Random::new(0, Purpose::Testing, 0, draw);
@@ -270,6 +274,8 @@ mod tests {
         assert_spans(shifted.iter().map(|dot| dot.0), 7.0, 13.0);
         assert_spans(shifted.iter().map(|dot| dot.1), -3.0, 3.0);
         assert_spans(landings("scale = 0.2").iter().map(|dot| dot.0), 8.0, 12.0);
+        assert_spans(landings("stretch = 0.2").iter().map(|dot| dot.0), 8.0, 12.0);
+        assert_spans(landings_of("slant = 0.3", (0, 10)).iter().map(|dot| dot.0), -3.0, 3.0);
         let degrees = |dot: &(f32, f32)| dot.1.atan2(dot.0).to_degrees();
         assert_spans(landings("rotation = 30").iter().map(degrees), -30.0, 30.0);
     }
