@@ -1,6 +1,7 @@
 //! Labelled images, kept as bytes.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
@@ -17,6 +18,7 @@ pub struct PixelMap {
     pub offset: f32,
 }
 
+#[derive(Clone)]
 pub struct Data {
     pub train: Dataset,
     pub test: Dataset,
@@ -25,7 +27,8 @@ pub struct Data {
 #[derive(Clone, PartialEq)]
 pub struct Dataset {
     shape: Shape,
-    images: Vec<u8>,
+    /// Clones share them.
+    images: Arc<Vec<u8>>,
     /// Indices into `names`. All 0 if there are none.
     labels: Vec<u16>,
     names: Vec<String>,
@@ -45,7 +48,7 @@ impl Dataset {
         let count = images.len().checked_div(shape.pixels()).unwrap_or(0);
         shape.check(count)?;
         ensure!(images.len() == count * shape.pixels(), "the last image of {shape} is cut off");
-        Ok(Self { shape, images, labels: vec![0; count], names: Vec::new() })
+        Ok(Self { shape, images: images.into(), labels: vec![0; count], names: Vec::new() })
     }
 
     /// Gives each image its class. The classes are those that occur, in [`natural_order`].
@@ -126,7 +129,7 @@ impl Dataset {
                 if lit { random.below(256) as u8 } else { 0 }
             }));
         }
-        Self { shape, images, labels, names: ["0", "1", "2"].map(String::from).into() }
+        Self { shape, images: images.into(), labels, names: ["0", "1", "2"].map(String::from).into() }
     }
 
     /// The labels as little-endian 16-bit numbers, after the images.
@@ -135,7 +138,7 @@ impl Dataset {
     }
 
     pub fn with_capacity(shape: Shape, count: usize) -> Self {
-        let images = Vec::with_capacity(count * shape.pixels());
+        let images = Vec::with_capacity(count * shape.pixels()).into();
         Self { shape, images, labels: Vec::with_capacity(count), names: Vec::new() }
     }
 
@@ -144,7 +147,7 @@ impl Dataset {
         let sample_bytes = self.shape.pixels() + size_of::<u16>();
         ensure!(bytes.len().is_multiple_of(sample_bytes), "the last sample is cut off");
         let (images, labels) = bytes.split_at(bytes.len() / sample_bytes * self.shape.pixels());
-        self.images.extend_from_slice(images);
+        Arc::make_mut(&mut self.images).extend_from_slice(images);
         self.labels.extend(labels.as_chunks().0.iter().map(|&pair| u16::from_le_bytes(pair)));
         Ok(())
     }
@@ -180,8 +183,9 @@ impl Dataset {
 
     pub fn select(&self, indices: impl ExactSizeIterator<Item = usize>) -> Self {
         let mut selection = Self::with_capacity(self.shape, indices.len());
+        let images = Arc::make_mut(&mut selection.images);
         for index in indices {
-            selection.images.extend_from_slice(self.image(index));
+            images.extend_from_slice(self.image(index));
             selection.labels.push(self.labels[index]);
         }
         Self { names: self.names.clone(), ..selection }

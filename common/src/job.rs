@@ -34,6 +34,13 @@ pub struct Job {
 
 impl Job {
     pub fn new(recipe: Recipe, data: Data, start: Option<Model>) -> Result<Self> {
+        let job = Self::with_id(String::new(), recipe, data, start)?;
+        let id = identify(&job.plan.recipe, [&job.train, &job.test], job.start.as_ref());
+        Ok(Self { id, ..job })
+    }
+
+    /// Makes a job again, without the pass over the data that found its id.
+    pub fn with_id(id: String, recipe: Recipe, data: Data, start: Option<Model>) -> Result<Self> {
         let Data { train, test } = data;
         let shape = train.shape();
         ensure!(
@@ -97,8 +104,21 @@ impl Job {
                 serde_json::json!(start.network.functions)
             );
         }
-        let id = identify(&plan.recipe, [&train, &test], start.as_ref());
         Ok(Self { id, plan, test, validation, train, deal, start })
+    }
+
+    /// What it was made of, besides its recipe.
+    pub fn inputs(&self) -> (Data, Option<Model>) {
+        (Data { train: self.train.clone(), test: self.test.clone() }, self.start.clone())
+    }
+
+    /// Two jobs on the same images have the same shards if this is the same.
+    pub fn deal_id(&self) -> String {
+        let hasher = Sha256::new()
+            .chain_update(self.plan.shards().to_le_bytes())
+            .chain_update(bytemuck::cast_slice::<u16, u8>(self.train.labels()))
+            .chain_update(bytemuck::cast_slice::<u32, u8>(&self.deal));
+        hex(&hasher.finalize())
     }
 
     /// Some of a shard's samples, in the order in which they were dealt.

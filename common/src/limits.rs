@@ -13,6 +13,9 @@ pub const SAMPLES: usize = 100_000_000;
 pub const IMAGE_PIXELS: usize = 1 << 20;
 pub const CLASSES: usize = 4096;
 pub const WORKERS: usize = 1024;
+/// In one coordinator, ended or not.
+pub const JOBS: usize = 1000;
+pub const SWEEP_JOBS: usize = 256;
 pub const THREADS: usize = 1024;
 /// A longer name of a worker is cut.
 pub const NAME_CHARACTERS: usize = 64;

@@ -94,7 +94,7 @@ impl Model {
             .with_context(|| format!("{} is not a usable Lockstep model", path.display()))
     }
 
-    fn decode(bytes: &[u8]) -> Result<Self> {
+    pub fn decode(bytes: &[u8]) -> Result<Self> {
         let file = SafeTensors::deserialize(bytes).context("it is not a whole safetensors file")?;
         let (_, header) = SafeTensors::read_metadata(bytes)?;
         let metadata = header.metadata().as_ref().and_then(|keys| keys.get(METADATA_KEY));
