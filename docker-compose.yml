@@ -28,6 +28,8 @@ services:
       # Safe only because the ports below are published on loopback alone.
       LOCKSTEP_OPEN_STATUS: "true"
       LOCKSTEP_PUBLISH_TOKEN: /token/token
+      # For `docker compose exec coordinator lockstep ...`.
+      LOCKSTEP_TOKEN_FILE: /token/token
       LOCKSTEP_SHARED_MEMORY: /shared-memory
     ports:
       - 127.0.0.1:7420:7420

@@ -11,9 +11,11 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     std::fs::write(out.join("descriptors.bin"), descriptors.encode_to_vec())?;
 
     let mut builder = tonic_prost_build::configure().bytes(".");
-    for message in ["Status", "JobStatus", "StepSeconds", "WorkerStatus"] {
-        builder = builder
-            .message_attribute(format!(".lockstep.v1.{message}"), "#[derive(serde::Serialize)]");
+    for message in
+        ["Status", "JobStatus", "StepSeconds", "WorkerStatus", "WorkerEvent", "SweepPoint", "Epoch"]
+    {
+        let derive = "#[derive(serde::Serialize, serde::Deserialize)]";
+        builder = builder.message_attribute(format!(".lockstep.v1.{message}"), derive);
     }
     Ok(builder.compile_fds(descriptors)?)
 }

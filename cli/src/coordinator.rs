@@ -5,41 +5,48 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use clap::Args;
-use lockstep_common::files::{self, Access};
-use lockstep_common::limits;
-use lockstep_coordinator::{Listeners, Notice, Options, Settings, StateFolder};
+use lockstep_common::{files, limits};
+use lockstep_coordinator::{
+    Jobs, Listeners, MODEL, Notice, Options, Settings, StateFolder, Ticket,
+};
 use lockstep_proto::{Address, published_token_path};
-use tracing::{error, info, warn};
+use tracing::{error, info, info_span, warn};
 
 use crate::flags::{self, Engine};
 use crate::job::{JobFlags, Source};
 use crate::signals::StopSignals;
+use crate::sweep::Grid;
 use crate::terminal;
 
-/// In the state folder. The name carries the format's version.
+/// Where release 0.1 kept the flags of its one job.
 const LAST_JOB: &str = "last-job.v1.json";
 
-/// Run a job on whichever workers join, and answer status requests
+/// Run jobs on whichever workers join, and serve the status and the dashboard
 #[derive(Args)]
-#[command(after_help = "If no job is named, it carries on with the state folder's last one, \
-    or else trains `accurate`.\n\nExample:\n  lockstep coordinator quick --listen 0.0.0.0:7420")]
+#[command(after_help = "It carries on with the jobs in its state folder. If there has never been \
+    one and none is named, it trains `accurate`.\n\nExamples:\n  \
+    lockstep coordinator --no-job\n  lockstep coordinator quick --listen 0.0.0.0:7420")]
 pub struct Coordinator {
     #[command(flatten)]
     job: JobFlags,
+
+    /// Start no job of its own, and wait for `lockstep submit`
+    #[arg(long, env = "LOCKSTEP_NO_JOB", value_parser = clap::builder::BoolishValueParser::new())]
+    no_job: bool,
 
     /// For workers and clients, over gRPC
     #[arg(long, env = "LOCKSTEP_LISTEN", value_name = "ADDR", default_value = flags::GRPC_ADDRESS)]
     listen: Address,
 
-    /// For /status and /health
-    #[arg(long, env = "LOCKSTEP_HTTP", value_name = "ADDR", default_value = "127.0.0.1:7421")]
+    /// For the dashboard, /status, /metrics and /predict
+    #[arg(long, env = "LOCKSTEP_HTTP", value_name = "ADDR", default_value = flags::HTTP_ADDRESS)]
     http: Address,
 
-    /// The folder for credentials, checkpoints and models
+    /// The folder for credentials, jobs and their data
     #[arg(long, env = "LOCKSTEP_STATE", value_name = "DIR", default_value = flags::STATE_FOLDER)]
     state: PathBuf,
 
-    /// Start once this many workers have joined
+    /// Start its own job once this many workers have joined
     #[arg(long, env = "LOCKSTEP_MIN_WORKERS", value_name = "N", default_value_t = 1, value_parser = flags::count(limits::WORKERS))]
     min_workers: usize,
 
@@ -56,18 +63,11 @@ pub struct Coordinator {
 }
 
 impl Coordinator {
-    pub async fn run(self) -> Result<()> {
+    pub async fn run(mut self) -> Result<()> {
         let mut signals = StopSignals::catch()?;
         let state = StateFolder::open(&self.state)?;
         let listeners = Listeners::bind(resolve(&self.listen)?, Some(resolve(&self.http)?)).await?;
-        let (last_job, spread) = (self.state.join(LAST_JOB), self.job.spread());
-        let source = named_or_last(self.job.source, &last_job)?;
-        let (name, job) = source.load("accurate")?;
-        let folder = state.job_folder(&job, self.job.fresh)?;
-        let noted = serde_json::to_vec(&source).map_err(Into::into);
-        if let Err(error) = noted.and_then(|json| files::write(&last_job, &json, Access::Usual)) {
-            warn!("{error:#}");
-        }
+        self.file_own_job(&state)?;
 
         let (grpc, http) = (listeners.grpc_address()?, listeners.http_address()?);
         let mut credentials = state.credentials()?;
@@ -81,68 +81,85 @@ impl Coordinator {
             warn!("{error:#}; workers on this machine will need the token too");
         }
 
-        let (id, epochs, model) =
-            (job.id.clone(), job.plan.epochs_in(job.plan.steps()), folder.model());
-        info!(
-            "job {id} ({}): {epochs} epoch(s) on {} shard(s)",
-            terminal::one_line(&name),
-            job.plan.shards()
-        );
-        let kernels = self.engine.kernels();
-        let settings = Settings {
-            name,
-            spread,
-            min_workers: self.min_workers,
-            workers_overlap: false,
-            eval_every: self.job.eval_every,
+        let (kernels, shared_memory) = (self.engine.kernels(), self.engine.shared_memory());
+        let options = Options {
             kernels,
+            listeners,
+            open_status: self.open_status,
+            credentials,
+            shared_memory,
         };
-        let (open_status, shared_memory) = (self.open_status, self.engine.shared_memory());
-        let options = Options { settings, listeners, open_status, credentials, shared_memory };
-        let (handle, mut notices) = lockstep_coordinator::start(job, folder, options).await?;
+        let jobs = state.job_path("");
+        let (handle, mut news) = lockstep_coordinator::start(Jobs::Stored(state), options).await?;
         http.inspect(|http| info!("listening for gRPC on {grpc} and for HTTP on {http}"));
+        info!("`lockstep dashboard` prints a link that signs a browser in");
         tokio::spawn(async move {
             signals.next().await;
             handle.stop();
         });
 
-        while let Some(notice) = notices.recv().await {
-            log(notice, epochs, &model);
+        while let Some((ticket, notice)) = news.recv().await {
+            info_span!("job", id = %ticket.id).in_scope(|| log(&ticket, notice, &jobs));
         }
         own_token_file.map(std::fs::remove_file);
         Ok(())
     }
-}
 
-/// Compose restarts a coordinator whose variables have changed, as when a scaling command lacks
-/// the `RECIPE=` that the first one had. That must not replace the job.
-fn named_or_last(named: Source, last_job: &Path) -> Result<Source> {
-    if named != Source::default() || !last_job.exists() {
-        return Ok(named);
+    /// Compose restarts a coordinator whose variables have changed, as when a scaling command lacks
+    /// the `RECIPE=` that the first one had. So naming no job must leave the jobs as they are.
+    fn file_own_job(&mut self, state: &StateFolder) -> Result<()> {
+        let last_job = self.state.join(LAST_JOB);
+        let is_named = self.job.source != Source::default();
+        anyhow::ensure!(!(is_named && self.no_job), "a job is named, and so is --no-job");
+        if self.no_job {
+            return Ok(());
+        }
+        if !is_named && last_job.exists() {
+            let stored = serde_json::from_slice(&files::read(&last_job, limits::RECIPE_BYTES)?);
+            self.job.source = stored
+                .with_context(|| format!("{} is damaged; name the recipe", last_job.display()))?;
+        }
+        let mut ticket = None;
+        if is_named || last_job.exists() || state.is_new() {
+            let mut order = self.job.load("accurate", &Grid::default())?;
+            let (data, start) = order.pack();
+            ticket = Ticket::all(&order.submission, &order.inputs)?.pop();
+            [data].iter().chain(&start).try_for_each(|file| state.store(file))?;
+        }
+        if let Some(ticket) = &ticket {
+            info!("job {} ({}): {} epoch(s)", ticket.id, ticket.name, ticket.epochs());
+        }
+        let settings = Settings {
+            spread: self.job.spread(),
+            min_workers: self.min_workers,
+            workers_overlap: false,
+            eval_every: self.job.eval_every,
+        };
+        state.name_at_start(ticket, settings, self.job.fresh)?;
+        let _ = std::fs::remove_file(last_job);
+        Ok(())
     }
-    info!("no job is named, so it is the state folder's last one");
-    let stored = serde_json::from_slice(&files::read(last_job, limits::RECIPE_BYTES)?);
-    stored.with_context(|| format!("{} is damaged; name the recipe", last_job.display()))
 }
 
-fn log(notice: Notice, epochs: u64, model: &Path) {
+fn log(ticket: &Ticket, notice: Notice, jobs: &Path) {
     match notice {
         Notice::Epoch(epoch) => info!(
             "{}  longest stall {:.3} s",
-            terminal::epoch_line(&epoch, epochs),
+            terminal::epoch_line(&epoch, ticket.epochs()),
             epoch.longest_stall_seconds
         ),
         Notice::Point { step, scores } => info!("step {step}  {}", terminal::accuracies(&scores)),
         Notice::Done { scores, fingerprint } => {
             info!("done: {}, fingerprint {fingerprint}", terminal::accuracies(&scores));
-            info!("model: {}", model.display());
-            info!(
-                "to train again, start with another recipe or with --set seed=1; \
-                 under Compose, set RECIPE or JOB_FLAGS in .env and run `docker compose up -d`"
-            );
+            info!("model: {}", jobs.join(&ticket.id).join(MODEL).display());
+            if ticket.is_named_at_start {
+                info!(
+                    "to train again, `lockstep submit` another recipe, or this one with --set seed=1"
+                );
+            }
         }
         Notice::Failed(reason) => error!("{reason}"),
-        Notice::Declined => info!("the job waits for a worker that has room for it"),
+        Notice::Declined => warn!("no worker has room for the job"),
         Notice::Stopped { saved_steps } => info!("stopped, with {saved_steps} step(s) saved"),
     }
 }

@@ -14,6 +14,8 @@ use crate::terminal;
 
 /// Describe, show or convert a data set
 #[derive(Subcommand)]
+#[command(after_help = "Examples:\n  lockstep data info ./digits\n  \
+    lockstep data show mnist --random 3\n  lockstep data convert mnist --to npz --out mnist.npz")]
 pub enum Data {
     /// Describe a data set, or one IDX file's header
     Info(Named),

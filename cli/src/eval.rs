@@ -14,6 +14,7 @@ use crate::terminal;
 
 /// Classify a test set with a saved model
 #[derive(Args)]
+#[command(after_help = "Example:\n  lockstep eval model.safetensors --mistakes mistakes.png")]
 pub struct Eval {
     /// A model.safetensors that Lockstep wrote
     model: PathBuf,

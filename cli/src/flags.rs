@@ -1,14 +1,18 @@
 //! Flags that several commands share.
 
-use std::path::PathBuf;
+use std::io::Read;
+use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use clap::builder::RangedU64ValueParser;
 use clap::{Args, ValueEnum};
-use lockstep_common::Kernels;
+use lockstep_common::{Kernels, files};
 use lockstep_proto::{Address, SHARED_MEMORY_FOLDER, TokenSource};
 
 pub const GRPC_ADDRESS: &str = "127.0.0.1:7420";
+pub const HTTP_ADDRESS: &str = "127.0.0.1:7421";
+/// In a file's place, it means stdin or stdout.
+pub const STANDARD_STREAM: &str = "-";
 pub const STATE_FOLDER: &str = "lockstep-state";
 pub const TOKEN_VARIABLE: &str = "LOCKSTEP_TOKEN";
 
@@ -99,6 +103,17 @@ impl Engine {
         }
         command.arg("--shared-memory").arg(&self.shared_memory);
     }
+}
+
+/// A file's content, or stdin's. The latter may be a socket, which cannot be opened by a name.
+pub fn read_file_or_stdin(file: &Path, limit_bytes: u64) -> Result<Vec<u8>> {
+    if file != STANDARD_STREAM {
+        return files::read(file, limit_bytes);
+    }
+    let mut bytes = Vec::new();
+    std::io::stdin().take(limit_bytes + 1).read_to_end(&mut bytes).context("cannot read stdin")?;
+    ensure!(bytes.len() as u64 <= limit_bytes, "stdin is past the limit of {limit_bytes} bytes");
+    Ok(bytes)
 }
 
 /// Parses a number from 1 to `most`.

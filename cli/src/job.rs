@@ -1,4 +1,4 @@
-//! From a command line to a job: its recipe, its data and its starting weights.
+//! From a command line to a submission: its recipes, its data and its starting weights.
 
 use std::num::NonZeroU64;
 use std::path::{Path, PathBuf};
@@ -6,11 +6,14 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use clap::{Args, ValueEnum};
 use lockstep::datasets;
-use lockstep_common::{Job, Model, Recipe, Shape, files, limits};
-use lockstep_coordinator::Spread;
-use serde::{Deserialize, Serialize};
+use lockstep_common::{Model, Recipe, Shape, files, limits};
+use lockstep_coordinator::{InputFile, Inputs, Spread};
+use lockstep_proto::wire;
+use serde::Deserialize;
 
+use crate::flags::{self, STANDARD_STREAM};
 use crate::recipes;
+use crate::sweep::Grid;
 
 #[derive(Args)]
 pub struct JobFlags {
@@ -31,10 +34,10 @@ pub struct JobFlags {
 }
 
 /// All that decides a job's result.
-#[derive(Args, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Args, Default, PartialEq, Deserialize)]
 pub struct Source {
-    /// A built-in recipe (see `lockstep recipes`) or a TOML file
-    recipe: Option<String>,
+    /// A built-in recipe (see `lockstep recipes`) or a TOML file; - reads stdin
+    pub recipe: Option<String>,
 
     /// Changes one key of the recipe, as in --set epochs=20 or --set 'hidden=[256,128]'
     #[arg(long, value_name = "KEY=VALUE")]
@@ -57,6 +60,13 @@ pub struct Source {
     from: Option<PathBuf>,
 }
 
+/// Jobs as they are handed to a coordinator.
+pub struct Order {
+    pub submission: wire::Submission,
+    pub inputs: Inputs,
+    start: Option<InputFile>,
+}
+
 #[derive(Clone, Copy, ValueEnum)]
 enum SpreadChoice {
     /// As many as make a step fastest, by measurement
@@ -72,34 +82,69 @@ impl JobFlags {
             SpreadChoice::All => Spread::All,
         }
     }
+
+    pub fn load(&self, default_recipe: &str, grid: &Grid) -> Result<Order> {
+        let Source { recipe, set, data, test_data, shape, from } = &self.source;
+        let name = recipe.as_deref().unwrap_or(default_recipe);
+        let (text, points) = (recipe_text(name)?, grid.points(set)?);
+        let parse = |point: &Vec<String>| {
+            let settings = [&set[..], point].concat();
+            let with = if point.is_empty() {
+                String::new()
+            } else {
+                format!(", with {}", point.join(" "))
+            };
+            Recipe::parse(&text, &settings).with_context(|| format!("in the recipe {name}{with}"))
+        };
+        let recipes = points.iter().map(parse).collect::<Result<Vec<_>>>()?;
+        let start = from.as_deref().map(read_model).transpose()?;
+        let data = data.clone().or(recipes[0].data.clone().map(PathBuf::from));
+        let loaded = data.as_deref().unwrap_or(datasets::MNIST.as_ref());
+        let loaded = datasets::load(loaded, test_data.as_deref(), *shape)?;
+
+        let variants = recipes.into_iter().zip(points).map(|(mut recipe, settings)| {
+            // The stored recipe names the data that was used, so that it alone runs the job again.
+            recipe.data = data.as_ref().map(|data| data.to_string_lossy().into());
+            grid.hold_out_validation(&mut recipe);
+            wire::Variant { recipe: recipe.to_toml(), settings }
+        });
+        let name = if name == STANDARD_STREAM { "stdin" } else { name };
+        let submission = wire::Submission {
+            name: Path::new(name).file_stem().unwrap_or_default().to_string_lossy().into(),
+            variants: variants.collect(),
+            spread_all: self.spread() == Spread::All,
+            eval_every: self.eval_every.map_or(0, NonZeroU64::get),
+            fresh: self.fresh,
+            ..wire::Submission::default()
+        };
+        let (model, start) = start.unzip();
+        Ok(Order { submission, inputs: Inputs { data: loaded.into(), start: model }, start })
+    }
 }
 
-impl Source {
-    /// Returns the recipe's short name too.
-    pub fn load(&self, default_recipe: &str) -> Result<(String, Job)> {
-        let name = self.recipe.as_deref().unwrap_or(default_recipe);
-        let recipe = Recipe::parse(&recipe_text(name)?, &self.set);
-        let mut recipe = recipe.with_context(|| format!("in the recipe {name}"))?;
-        let start = self.from.as_deref().map(Model::load).transpose()?;
-        // The stored recipe must not name data that was not used.
-        recipe.data.take_if(|_| self.data.is_some());
-        let data = self.data.as_deref().or(recipe.data.as_ref().map(Path::new));
-        let data = datasets::load(
-            data.unwrap_or(datasets::MNIST.as_ref()),
-            self.test_data.as_deref(),
-            self.shape,
-        )?;
-        let job = Job::new(recipe, data, start)?;
-        Ok((Path::new(name).file_stem().unwrap_or_default().to_string_lossy().into(), job))
+impl Order {
+    /// The files of the data and of any starting model, which the submission names from now on.
+    pub fn pack(&mut self) -> (InputFile, Option<InputFile>) {
+        let (data, start) = (InputFile::of_data(&self.inputs.data), self.start.take());
+        self.submission.data = data.hash.clone();
+        self.submission.start = start.as_ref().map(|start| start.hash.clone());
+        (data, start)
     }
+}
+
+fn read_model(path: &Path) -> Result<(Model, InputFile)> {
+    let file = InputFile::new(files::read(path, limits::MODEL_BYTES)?);
+    let model = Model::decode(&file.bytes);
+    Ok((model.with_context(|| format!("{} is not a usable Lockstep model", path.display()))?, file))
 }
 
 fn recipe_text(name: &str) -> Result<String> {
     match recipes::built_in(name) {
         Ok(text) => Ok(text.to_owned()),
         Err(not_built_in) => {
-            ensure!(Path::new(name).exists(), "there is no file {name}, and {not_built_in}");
-            let bytes = files::read(Path::new(name), limits::RECIPE_BYTES)?;
+            let is_there = name == STANDARD_STREAM || Path::new(name).exists();
+            ensure!(is_there, "there is no file {name}, and {not_built_in}");
+            let bytes = flags::read_file_or_stdin(name.as_ref(), limits::RECIPE_BYTES)?;
             ensure!(!bytes.trim_ascii().is_empty(), "{name} is empty");
             String::from_utf8(bytes).with_context(|| format!("{name} is not saved as UTF-8"))
         }

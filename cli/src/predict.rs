@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use clap::Args;
 use lockstep::datasets::Origin;
 use lockstep_common::{Dataset, Kernels, Model, Prediction};
@@ -12,7 +12,8 @@ use rayon::prelude::*;
 use serde_json::json;
 
 use crate::data::Choice;
-use crate::terminal;
+use crate::flags::{self, Dial, STANDARD_STREAM};
+use crate::{fetch, terminal};
 
 /// How many classes a line of text names.
 const CLASSES_SHOWN: usize = 3;
@@ -20,13 +21,14 @@ const CLASSES_SHOWN: usize = 3;
 /// Classify pictures, folders of them, or a data set
 #[derive(Args)]
 #[command(after_help = "Examples:\n  lockstep predict model.safetensors my-seven.jpg --show\n  \
+    lockstep predict latest my-seven.jpg\n  \
     lockstep predict model.safetensors mnist --random 5\n  \
     lockstep predict model.safetensors test.csv --submission submission.csv")]
 pub struct Predict {
-    /// A model.safetensors that Lockstep wrote
+    /// A model.safetensors that Lockstep wrote, or a coordinator's job or sweep: its id, or `latest`
     model: PathBuf,
 
-    /// PNG, JPEG or BMP pictures, folders, or data as --data takes it
+    /// PNG, JPEG or BMP pictures, folders, data as --data takes it, or - for a picture on stdin
     #[arg(required = true, value_name = "FILE")]
     files: Vec<PathBuf>,
 
@@ -44,6 +46,9 @@ pub struct Predict {
     /// Print a line of JSON for each image
     #[arg(long)]
     json: bool,
+
+    #[command(flatten)]
+    dial: Dial,
 }
 
 /// The images to classify, and where each came from: a file and, for a data set, an index.
@@ -55,14 +60,14 @@ struct Batch {
 }
 
 impl Predict {
-    pub fn run(self) -> Result<ExitCode> {
-        let model = Model::load(&self.model)?;
+    pub async fn run(self) -> Result<ExitCode> {
+        let model = fetch::model(&self.model, &self.dial).await?;
         let mut batch = Batch::default();
         // Pictures that follow one another are prepared in parallel.
-        for files in self.files.chunk_by(|a, b| picture::is_picture(a) && picture::is_picture(b)) {
+        for files in self.files.chunk_by(|a, b| is_picture(a) && is_picture(b)) {
             let pictures =
                 if files[0].is_dir() { picture::in_folder(&files[0])? } else { files.to_vec() };
-            match pictures.first().is_some_and(|first| picture::is_picture(first)) {
+            match pictures.first().is_some_and(|first| is_picture(first)) {
                 true => batch.add_pictures(pictures, &model),
                 false => batch.add_data(&files[0], &self.choice, &model)?,
             }
@@ -109,7 +114,7 @@ impl Predict {
 impl Batch {
     /// One bad picture does not keep the others from their answers.
     fn add_pictures(&mut self, files: Vec<PathBuf>, model: &Model) {
-        let prepared: Vec<_> = files.par_iter().map(|file| picture::prepare(file, model)).collect();
+        let prepared: Vec<_> = files.par_iter().map(|file| prepare(file, model)).collect();
         for (file, pixels) in files.into_iter().zip(prepared) {
             match pixels {
                 Ok(pixels) => {
@@ -117,7 +122,7 @@ impl Batch {
                     self.places.push((file, None));
                 }
                 Err(error) => {
-                    terminal::note(&format!("error: {error:#}"));
+                    terminal::error(&error);
                     self.failures += 1;
                 }
             }
@@ -135,10 +140,20 @@ impl Batch {
     }
 }
 
+fn prepare(file: &Path, model: &Model) -> Result<Vec<u8>> {
+    if file != STANDARD_STREAM {
+        return picture::prepare(file, model);
+    }
+    let bytes = flags::read_file_or_stdin(file, picture::FILE_BYTES)?;
+    picture::prepare_bytes(&bytes, model).context("cannot use the picture on stdin")
+}
+
+fn is_picture(file: &Path) -> bool {
+    file == STANDARD_STREAM || picture::is_picture(file)
+}
+
 fn as_json(model: &Model, file: &Path, index: Option<usize>, prediction: &Prediction) -> String {
-    let name = &model.classes[prediction.class];
-    let number = name.parse::<i64>().ok().filter(|number| number.to_string() == *name);
-    let label = number.map_or_else(|| json!(name), |number| json!(number));
+    let label = write::label(&model.classes[prediction.class]);
     json!({"file": file.to_string_lossy(), "index": index, "label": label, "probabilities": prediction.probabilities}).to_string()
 }
 

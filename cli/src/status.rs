@@ -3,21 +3,25 @@
 use std::io::{IsTerminal, Write};
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::Result;
 use clap::Args;
 use indicatif::{HumanCount, HumanDuration};
 use lockstep_proto::wire::{self, JobStatus, StepSeconds, WorkerStatus};
-use lockstep_proto::{TokenSource, WrongCertificate, connect, describe};
 
 use crate::flags::Dial;
+use crate::remote::Remote;
 use crate::terminal::{self, one_line, percent};
 
 const WATCH_INTERVAL: Duration = Duration::from_secs(1);
-const TIMEOUT: Duration = Duration::from_secs(10);
 const CLEAR_SCREEN: &[u8] = b"\x1b[H\x1b[J";
+/// So that it fits a screen. Running jobs are always shown.
+const JOBS_LISTED: usize = 10;
+const EVENTS_LISTED: usize = 5;
 
-/// Show what the job and each worker are doing
+/// Show what the jobs and the workers are doing
 #[derive(Args)]
+#[command(after_help = "Examples:\n  lockstep status --watch\n  \
+    lockstep status --json | jq '.jobs[0].test_accuracy'")]
 pub struct Status {
     #[command(flatten)]
     dial: Dial,
@@ -26,6 +30,10 @@ pub struct Status {
     #[arg(long)]
     watch: bool,
 
+    /// List every job and event, not only the latest
+    #[arg(long)]
+    all: bool,
+
     /// Print one line of JSON
     #[arg(long)]
     json: bool,
@@ -33,7 +41,8 @@ pub struct Status {
 
 impl Status {
     pub async fn run(self) -> Result<()> {
-        let mut answer = Ok(self.ask().await?);
+        let mut remote = Remote::for_status(&self.dial).await?;
+        let mut answer = Ok(remote.status().await?);
         loop {
             if self.watch && !self.json && std::io::stdout().is_terminal() {
                 std::io::stdout().write_all(CLEAR_SCREEN)?;
@@ -41,7 +50,7 @@ impl Status {
             }
             match answer {
                 Ok(status) if self.json => terminal::print(&serde_json::to_string(&status)?)?,
-                Ok(status) => terminal::print(&render(&status))?,
+                Ok(status) => terminal::print(&render(&status, self.all))?,
                 // The coordinator may be restarting.
                 Err(error) => terminal::note(&format!("{error:#}")),
             }
@@ -49,25 +58,8 @@ impl Status {
                 return Ok(());
             }
             tokio::time::sleep(WATCH_INTERVAL).await;
-            answer = self.ask().await;
+            answer = remote.status().await;
         }
-    }
-
-    async fn ask(&self) -> Result<wire::Status> {
-        let (address, source) = (&self.dial.coordinator, self.dial.token()?);
-        let mut client = match connect(address, source.load(address)?.as_ref()).await {
-            // The user named no token, and the one found was for another coordinator on this port.
-            Err(error)
-                if error.is::<WrongCertificate>() && matches!(source, TokenSource::Published) =>
-            {
-                connect(address, None).await?
-            }
-            client => client?,
-        };
-        let answer = tokio::time::timeout(TIMEOUT, client.get_status(wire::StatusRequest {})).await;
-        let answer =
-            answer.ok().with_context(|| format!("the coordinator at {address} does not answer"))?;
-        Ok(answer.map_err(|status| anyhow!("{address}: {}", describe(&status)))?.into_inner())
     }
 }
 
@@ -81,16 +73,62 @@ pub fn pace(job: &JobStatus) -> Option<String> {
     ))
 }
 
-fn render(status: &wire::Status) -> String {
-    let header = ["WORKER", "STATE", "SHARDS", "SAMPLES", "SAMPLES/S", "THREADS", "TRANSPORT", ""];
+fn render(status: &wire::Status, all: bool) -> String {
+    let (running, others): (Vec<_>, Vec<_>) =
+        status.jobs.iter().partition(|job| job.state == "running");
+    let mut parts: Vec<_> = running.into_iter().map(job_lines).collect();
+    if !others.is_empty() {
+        let listed = if all { others.len() } else { others.len().min(JOBS_LISTED) };
+        let header = ["JOB", "NAME", "STATE", "EPOCH", "VALIDATION", "TEST", "FINGERPRINT", ""];
+        let rows = others[..listed].iter().map(|job| job_row(job));
+        let table = terminal::table([header.map(String::from)].into_iter().chain(rows));
+        parts.push(match others.len() - listed {
+            0 => table,
+            more => format!("{table}\nand {more} more, which --all lists"),
+        });
+    } else if parts.is_empty() {
+        parts.push("no jobs; `lockstep submit quick` starts one".to_owned());
+    }
+
+    let header =
+        ["WORKER", "STATE", "JOB", "SHARDS", "SAMPLES", "SAMPLES/S", "THREADS", "TRANSPORT", ""];
     let rows = [header.map(String::from)].into_iter().chain(status.workers.iter().map(worker_row));
-    let workers =
-        if status.workers.is_empty() { "no workers".to_owned() } else { terminal::table(rows) };
-    status.jobs.iter().map(job_lines).chain([workers]).collect::<Vec<_>>().join("\n\n")
+    parts.push(if status.workers.is_empty() {
+        "no workers".to_owned()
+    } else {
+        terminal::table(rows)
+    });
+
+    let events = status.events.iter().rev().take(if all { usize::MAX } else { EVENTS_LISTED });
+    let events = events.map(|event| {
+        let age = Duration::try_from_secs_f64(event.seconds_ago).unwrap_or_default();
+        [format!("{} ago", HumanDuration(age)), event.to_string()]
+    });
+    parts.extend((!status.events.is_empty()).then(|| terminal::table(events)));
+    parts.join("\n\n")
+}
+
+/// Its recipe's name, and what sets it apart in its latest sweep.
+pub fn title(job: &JobStatus) -> String {
+    let settings = job.sweeps.last().into_iter().flat_map(|point| &point.settings);
+    settings.fold(job.name.clone(), |title, setting| format!("{title} {setting}"))
+}
+
+fn job_row(job: &JobStatus) -> [String; 8] {
+    [
+        job.id.clone(),
+        title(job),
+        job.state.clone(),
+        format!("{}/{}", if job.step == 0 { 0 } else { job.epoch }, job.epochs),
+        job.validation_accuracy.map(percent).unwrap_or_default(),
+        job.test_accuracy.map(percent).unwrap_or_default(),
+        job.fingerprint.clone().unwrap_or_default(),
+        job.reason.clone(),
+    ]
 }
 
 fn job_lines(job: &JobStatus) -> String {
-    let JobStatus { id, name, state, reason, epoch, epochs, step, steps, .. } = job;
+    let JobStatus { id, state, reason, epoch, epochs, step, steps, .. } = job;
     let reason = if reason.is_empty() { String::new() } else { format!(" ({reason})") };
     let join =
         |parts: &[Option<String>]| parts.iter().flatten().cloned().collect::<Vec<_>>().join(", ");
@@ -103,13 +141,12 @@ fn job_lines(job: &JobStatus) -> String {
         )
     };
     let lines = [
-        format!("job {id} ({name}): {state}{reason}"),
+        format!("job {id} ({}): {state}{reason}", title(job)),
         join(&[Some(format!("epoch {epoch} of {epochs}, step {step} of {steps}")), pace(job)]),
         join(&[
             job.loss.map(|loss| format!("loss {loss:.4}")),
             job.validation_accuracy.map(|share| format!("validation {}", percent(share))),
             job.test_accuracy.map(|share| format!("test accuracy {}", percent(share))),
-            job.fingerprint.as_ref().map(|fingerprint| format!("fingerprint {fingerprint}")),
         ]),
         job.step_seconds.map(step_parts).unwrap_or_default(),
     ];
@@ -117,7 +154,7 @@ fn job_lines(job: &JobStatus) -> String {
     lines.collect::<Vec<_>>().join("\n  ")
 }
 
-fn worker_row(worker: &WorkerStatus) -> [String; 8] {
+fn worker_row(worker: &WorkerStatus) -> [String; 9] {
     let runs = worker.shards.chunk_by(|a, b| a.checked_add(1) == Some(*b)).map(|run| match run {
         [first, .., last] => format!("{first}-{last}"),
         _ => run[0].to_string(),
@@ -125,6 +162,7 @@ fn worker_row(worker: &WorkerStatus) -> [String; 8] {
     [
         worker.name.clone(),
         worker.state.clone(),
+        worker.job.clone(),
         runs.collect::<Vec<_>>().join(","),
         HumanCount(worker.samples).to_string(),
         worker

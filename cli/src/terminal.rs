@@ -2,26 +2,53 @@
 
 use std::io::{IsTerminal, Write};
 use std::sync::LazyLock;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::Result;
+use clap::ValueEnum;
 use comfy_table::{Table, presets};
-use indicatif::ProgressBar;
+use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
 use lockstep_coordinator::{Epoch, Scores};
 use tracing_subscriber::EnvFilter;
 
 /// Hidden unless a command gives it a place. All output makes way for it.
 pub static PROGRESS: LazyLock<ProgressBar> = LazyLock::new(ProgressBar::hidden);
 
+static LOG_IS_JSON: AtomicBool = AtomicBool::new(false);
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum LogFormat {
+    Text,
+    /// One object per line
+    Json,
+}
+
 /// LOCKSTEP_LOG replaces `default_filter`.
-pub fn start_log(default_filter: &str) {
+pub fn start_log(default_filter: &str, format: LogFormat) {
     let filter = EnvFilter::try_from_env("LOCKSTEP_LOG").unwrap_or_else(|_| default_filter.into());
-    tracing_subscriber::fmt()
-        .with_env_filter(filter)
+    let log = tracing_subscriber::fmt()
         .with_target(false)
         .with_ansi(std::io::stderr().is_terminal())
         .with_writer(|| Stderr)
-        .log_internal_errors(false)
-        .init();
+        .log_internal_errors(false);
+    LOG_IS_JSON.store(format == LogFormat::Json, Ordering::Relaxed);
+    match format {
+        LogFormat::Text => log.with_env_filter(filter).init(),
+        LogFormat::Json => {
+            let notes = format!("{}=info", module_path!()).parse().expect("it is a directive");
+            let log = log.json().flatten_event(true).with_span_list(false);
+            log.with_env_filter(filter.add_directive(notes)).init()
+        }
+    }
+}
+
+/// Shows the bar, if stderr is a terminal.
+pub fn start_progress() -> Result<()> {
+    PROGRESS.set_style(ProgressStyle::with_template("{wide_bar} {percent:>3}%  {msg:48}")?);
+    if !LOG_IS_JSON.load(Ordering::Relaxed) {
+        PROGRESS.set_draw_target(ProgressDrawTarget::stderr());
+    }
+    Ok(())
 }
 
 /// Unlike `println!`, it does not panic when the reader has gone.
@@ -30,7 +57,17 @@ pub fn print(text: &str) -> Result<()> {
 }
 
 pub fn note(text: &str) {
-    let _ = Stderr.write_all(format!("{}\n", harmless(text)).as_bytes());
+    match LOG_IS_JSON.load(Ordering::Relaxed) {
+        true => tracing::info!("{text}"),
+        false => drop(Stderr.write_all(format!("{}\n", harmless(text)).as_bytes())),
+    }
+}
+
+pub fn error(error: &anyhow::Error) {
+    match LOG_IS_JSON.load(Ordering::Relaxed) {
+        true => tracing::error!("{error:#}"),
+        false => note(&format!("error: {error:#}")),
+    }
 }
 
 /// Aligned columns without borders.

@@ -1,27 +1,24 @@
 //! `lockstep train`: a coordinator in this process, and workers as its children.
 
-use std::net::{Ipv4Addr, SocketAddr};
 use std::path::{Path, PathBuf};
-use std::pin::pin;
 use std::process::ExitCode;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Result, ensure};
 use clap::Args;
-use indicatif::{ProgressDrawTarget, ProgressStyle};
-use lockstep_common::limits;
-use lockstep_coordinator::{
-    Credentials, Epoch, Handle, JobFolder, Listeners, Notice, Options, Scores, Settings, Spread,
-};
-use lockstep_proto::Token;
-use serde_json::json;
+use lockstep::local::{Ending, Local};
+use lockstep_common::{Plan, limits};
+use lockstep_coordinator::{Handle, JobFolder, MODEL, Notice, Spread, Ticket};
+use lockstep_proto::{LATEST, wire};
 use tokio::process::Command;
-use tokio::sync::mpsc::Receiver;
 
 use crate::children::Children;
+use crate::fetch;
 use crate::flags::{self, Device, Engine};
-use crate::job::JobFlags;
+use crate::job::{JobFlags, Order};
+use crate::report::Report;
 use crate::signals::StopSignals;
+use crate::sweep::{self, Grid};
 use crate::terminal::{self, PROGRESS};
 
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(100);
@@ -30,16 +27,20 @@ const PROGRESS_INTERVAL: Duration = Duration::from_millis(100);
 #[derive(Args)]
 #[command(after_help = "RECIPE defaults to `quick`. Ctrl-C saves a checkpoint, and the same \
     command resumes.\n\nExamples:\n  lockstep train\n  lockstep train accurate --workers 4\n  \
-    lockstep train mine.toml --data ./fashion --set seed=1 --out runs/mine")]
+    lockstep train mine.toml --data ./fashion --set seed=1 --out runs/mine\n  \
+    lockstep train --sweep learning_rate=0.002,0.006 --sweep 'hidden=[100],[200,50]'")]
 pub struct Train {
     #[command(flatten)]
     job: JobFlags,
 
-    /// [default: 2, or 1 on a GPU or where a step is too small to gain from splitting]
+    #[command(flatten)]
+    grid: Grid,
+
+    /// [default: 2, or 1 on a GPU or where a step is too small to gain from splitting; for a sweep, one per core]
     #[arg(long, value_name = "N", value_parser = flags::count(limits::WORKERS))]
     workers: Option<usize>,
 
-    /// For each worker [default: every core, or under `--spread all` an equal part of them]
+    /// For each worker [default: every core, or for a sweep and under `--spread all` an equal part of them]
     #[arg(long, value_name = "T", value_parser = flags::count(limits::THREADS))]
     threads: Option<usize>,
 
@@ -47,7 +48,7 @@ pub struct Train {
     #[arg(long, env = "LOCKSTEP_DEVICE", default_value = "cpu")]
     device: Device,
 
-    /// The folder for the model and the checkpoints [default: runs/RECIPE-JOB_ID]
+    /// The folder for the results and the checkpoints. A sweep's jobs each get one inside it [default: runs/RECIPE-JOB_ID]
     #[arg(long, value_name = "DIR")]
     out: Option<PathBuf>,
 
@@ -59,88 +60,135 @@ pub struct Train {
     engine: Engine,
 }
 
-/// Prints what a job achieves.
-struct Report {
-    began: Instant,
-    epochs: u64,
-    model: PathBuf,
-    json: bool,
-}
-
 impl Train {
     pub async fn run(self) -> Result<ExitCode> {
-        let began = Instant::now();
-        let (name, job) = self.job.source.load("quick")?;
+        let report = Report::new(self.json);
+        let Order { submission, inputs, .. } = self.job.load("quick", &self.grid)?;
+        let tickets = Ticket::all(&submission, &inputs)?;
         let signals = StopSignals::catch()?;
-        let out = self
-            .out
-            .clone()
-            .unwrap_or_else(|| Path::new("runs").join(format!("{name}-{}", job.id)));
-        let folder = JobFolder::open(&out, &job, self.job.fresh)?;
-        let cores = flags::cores();
-        let splits = self.device == Device::Cpu && job.plan.is_worth_splitting();
-        let workers = self.workers.unwrap_or(if splits { cores.min(2) } else { 1 });
-        // Under `auto` one worker may get all the work, so it must be able to use every core.
-        let spread = self.job.spread();
-        let threads = self.threads.unwrap_or(match spread {
-            Spread::Auto => cores,
-            Spread::All => (cores / workers.min(job.plan.shards() as usize)).max(1),
-        });
-        let (plan, model) = (job.plan.clone(), folder.model());
+        let Ticket { name, submitted_as: id, .. } = &tickets[0];
+        let out = self.out.clone().unwrap_or_else(|| default_folder(name, id));
+        let plan = tickets[0].job(&inputs)?.plan;
+        let (workers, threads) = self.cluster_size(&plan, tickets.len());
         let widths: Vec<_> = plan.network.widths().iter().map(usize::to_string).collect();
-        terminal::note(&format!(
-            "training {name} (job {}): {} on {} images, with {workers} worker(s) of {threads} thread(s)",
-            job.id,
-            widths.join("-"),
-            plan.samples
-        ));
-
-        let listeners = Listeners::bind((Ipv4Addr::LOCALHOST, 0).into(), None).await?;
-        let (address, credentials) = (listeners.grpc_address()?, Credentials::generate()?);
-        let token = credentials.token().clone();
-        let kernels = self.engine.kernels();
-        let settings = Settings {
-            name,
-            spread,
-            min_workers: workers,
-            workers_overlap: 2 * threads > cores,
-            eval_every: self.job.eval_every,
-            kernels,
+        let what = match self.grid.is_sweep() {
+            true => format!("(sweep {id}): {} job(s)", tickets.len()),
+            false => format!("(job {id}): {}", widths.join("-")),
         };
-        let shared_memory = self.engine.shared_memory();
-        let options =
-            Options { settings, listeners, open_status: false, credentials, shared_memory };
-        let (handle, notices) = lockstep_coordinator::start(job, folder, options).await?;
+        let heading = format!(
+            "training {name} {what} on {} images, with {workers} worker(s) of {threads} thread(s)",
+            plan.samples
+        );
+
+        let open = |mut ticket: Ticket| {
+            ticket.settings.min_workers = if self.grid.is_sweep() { 1 } else { workers };
+            ticket.settings.workers_overlap = 2 * threads > flags::cores();
+            let folder = JobFolder::open(&self.folder(&out, &ticket.id), &ticket, self.job.fresh)?;
+            Ok((ticket, folder))
+        };
+        let jobs = tickets.into_iter().map(open).collect::<Result<_>>()?;
+        terminal::note(&heading);
+        let (kernels, shared_memory) = (self.engine.kernels(), self.engine.shared_memory());
+        let local = Local::start(inputs, jobs, kernels, shared_memory).await?;
         let mut children = Children::default();
         for number in 1..=workers {
-            children.spawn(self.worker_command(number, threads, address, &token)?)?;
+            children.spawn(self.worker_command(number, threads, &local)?)?;
         }
 
-        PROGRESS.set_style(ProgressStyle::with_template("{wide_bar} {percent:>3}%  {msg:40}")?);
-        PROGRESS.set_length(plan.steps());
-        PROGRESS.set_draw_target(ProgressDrawTarget::stderr());
-        let epochs = plan.epochs_in(plan.steps());
-        let report = Report { began, epochs, model, json: self.json };
-        let result =
-            report.follow(&handle, notices, supervise(&handle, &mut children, signals)).await;
+        terminal::start_progress()?;
+        let handle = local.handle.clone();
+        let supervision = self.supervise(&handle, &mut children, signals, &report);
+        let ending =
+            local.follow(|ticket, notice| self.print(&report, ticket, notice), supervision).await;
         PROGRESS.finish_and_clear();
         children.end().await;
-        result
+        match ending? {
+            Ending::Interrupted(code) => Ok(code),
+            Ending::Over(status) => self.finish(&report, &status, &out).map(|()| ExitCode::SUCCESS),
+        }
     }
 
-    fn worker_command(
+    /// The number of workers, and of threads for each.
+    fn cluster_size(&self, plan: &Plan, jobs: usize) -> (usize, usize) {
+        let cores = flags::cores();
+        let workers = self.workers.unwrap_or(match self.device {
+            Device::Cpu if jobs > 1 => cores.min(jobs),
+            Device::Cpu if plan.is_worth_splitting() => cores.min(2),
+            _ => 1,
+        });
+        // Under `auto` one worker may get all of a job, so it must be able to use that job's cores.
+        let at_once = match self.job.spread() {
+            Spread::Auto => jobs,
+            Spread::All => jobs * plan.shards() as usize,
+        };
+        (workers, self.threads.unwrap_or((cores / workers.min(at_once)).max(1)))
+    }
+
+    fn folder(&self, out: &Path, job: &str) -> PathBuf {
+        if self.grid.is_sweep() { out.join(job) } else { out.to_owned() }
+    }
+
+    fn print(&self, report: &Report, ticket: &Ticket, notice: &Notice) -> Result<()> {
+        match notice {
+            Notice::Stopped { saved_steps } => {
+                let resumes = format!("the same command resumes after step {saved_steps}");
+                terminal::note(&format!("job {} is stopped; {resumes}", ticket.id));
+                Ok(())
+            }
+            _ if self.grid.is_sweep() => Ok(()),
+            Notice::Epoch(epoch) => report.epoch(epoch, ticket.epochs()),
+            Notice::Point { step, scores } => report.point(*step, scores),
+            _ => Ok(()),
+        }
+    }
+
+    fn finish(&self, report: &Report, status: &wire::Status, out: &Path) -> Result<()> {
+        let selection = status.select(LATEST)?;
+        let model = selection.best().ok().map(|best| self.folder(out, &best.id).join(MODEL));
+        report.end(&selection, model.as_deref())?;
+        if selection.is_sweep() {
+            let files = sweep::files(&selection)?;
+            fetch::save(&files, out, self.job.fresh || self.out.is_none())?;
+            terminal::note(&fetch::listing(&files, out));
+        }
+        Ok(())
+    }
+
+    /// Shows the progress, and returns once a signal or the workers' end keeps the jobs from going on.
+    async fn supervise(
         &self,
-        number: usize,
-        threads: usize,
-        address: SocketAddr,
-        token: &Token,
-    ) -> Result<Command> {
+        handle: &Handle,
+        children: &mut Children,
+        mut signals: StopSignals,
+        report: &Report,
+    ) -> Result<ExitCode> {
+        let mut ticks = tokio::time::interval(PROGRESS_INTERVAL);
+        loop {
+            tokio::select! {
+                code = signals.next() => return Ok(ExitCode::from(code)),
+                Some(exit) = children.next_exit() => {
+                    let (exit, status) = (exit?, handle.status().await?);
+                    let has_begun = status.jobs.iter().any(|job| job.state != "waiting" || job.step > 0);
+                    if status.jobs.iter().any(|job| job.step < job.steps && !job.has_ended()) {
+                        ensure!(!children.is_empty(), "the last worker has ended ({exit})");
+                        // The job can do without a worker, but it would not start without it.
+                        ensure!(has_begun, "a worker ended before the job began ({exit})");
+                    }
+                }
+                _ = ticks.tick(), if self.grid.is_sweep() || !PROGRESS.is_hidden() => {
+                    report.progress(&handle.status().await?.select(LATEST)?)?;
+                }
+            }
+        }
+    }
+
+    fn worker_command(&self, number: usize, threads: usize, local: &Local) -> Result<Command> {
         let mut command = Command::new(std::env::current_exe()?);
         command
-            .args(["worker", "--exit-with-stdin", "--coordinator", &address.to_string()])
+            .args(["worker", "--exit-with-stdin", "--coordinator", &local.address.to_string()])
             .args(["--name", &format!("local-{number}"), "--threads", &threads.to_string()])
             .args(["--device", if self.device == Device::Cuda { "cuda" } else { "cpu" }])
-            .env(flags::TOKEN_VARIABLE, token.reveal())
+            .env(flags::TOKEN_VARIABLE, local.token.reveal())
             .env("LOCKSTEP_LOG", "error")
             // Out of reach of Ctrl-C, so that they can still hand back a lease.
             .process_group(0);
@@ -149,101 +197,6 @@ impl Train {
     }
 }
 
-impl Report {
-    /// Reports until the job ends or `interruption` completes, and then stops the coordinator.
-    /// Nothing here may wait for the coordinator, which may be waiting for its notices to be read.
-    async fn follow(
-        &self,
-        handle: &Handle,
-        mut notices: Receiver<Notice>,
-        interruption: impl Future<Output = Result<ExitCode>>,
-    ) -> Result<ExitCode> {
-        let (mut interruption, mut ending, mut is_resumable) = (pin!(interruption), None, true);
-        loop {
-            let reason_to_stop = tokio::select! {
-                notice = notices.recv() => match notice.context("the coordinator has ended")? {
-                    Notice::Stopped { saved_steps } => {
-                        if is_resumable {
-                            let resumes = format!("the same command resumes after step {saved_steps}");
-                            terminal::note(&format!("stopped; {resumes}"));
-                        }
-                        return ending.context("the coordinator has stopped by itself")?;
-                    }
-                    Notice::Epoch(epoch) => self.print_epoch(&epoch).err().map(Err),
-                    Notice::Point { step, scores } => self.print_point(step, &scores).err().map(Err),
-                    Notice::Done { scores, fingerprint } => {
-                        is_resumable = false;
-                        Some(self.print_result(&scores, &fingerprint).map(|()| ExitCode::SUCCESS))
-                    }
-                    Notice::Declined => Some(Err(anyhow!("no worker has room for the job"))),
-                    Notice::Failed(reason) => {
-                        is_resumable = false;
-                        Some(Err(anyhow!(reason)))
-                    }
-                },
-                reason = &mut interruption, if ending.is_none() => Some(reason),
-            };
-            if ending.is_none() && reason_to_stop.is_some() {
-                ending = reason_to_stop;
-                handle.stop();
-            }
-        }
-    }
-
-    fn print_epoch(&self, epoch: &Epoch) -> Result<()> {
-        let mut fields = json!(epoch);
-        fields["event"] = "epoch".into();
-        let line = terminal::epoch_line(epoch, self.epochs);
-        terminal::print(&if self.json { fields.to_string() } else { line })
-    }
-
-    fn print_point(&self, step: u64, scores: &Scores) -> Result<()> {
-        let mut fields = json!(scores);
-        (fields["event"], fields["step"]) = ("eval".into(), step.into());
-        let line = format!("step {step}  {}", terminal::accuracies(scores));
-        terminal::print(&if self.json { fields.to_string() } else { line })
-    }
-
-    fn print_result(&self, scores: &Scores, fingerprint: &str) -> Result<()> {
-        let (model, seconds) = (self.model.display(), self.began.elapsed().as_secs_f64());
-        let mut fields = json!(scores);
-        fields["event"] = "done".into();
-        fields["fingerprint"] = fingerprint.into();
-        fields["model"] = model.to_string().into();
-        fields["seconds"] = seconds.into();
-        let accuracies = terminal::accuracies(scores);
-        let lines = format!(
-            "done in {seconds:.1} s: {accuracies}, fingerprint {fingerprint}\nmodel: {model}"
-        );
-        terminal::print(&if self.json { fields.to_string() } else { lines })
-    }
-}
-
-/// Shows the progress, and returns once a signal or the workers' end keeps the job from going on.
-async fn supervise(
-    handle: &Handle,
-    children: &mut Children,
-    mut signals: StopSignals,
-) -> Result<ExitCode> {
-    let mut ticks = tokio::time::interval(PROGRESS_INTERVAL);
-    loop {
-        tokio::select! {
-            code = signals.next() => return Ok(ExitCode::from(code)),
-            Some(exit) = children.next_exit() => {
-                let (exit, status) = (exit?, handle.status().await.unwrap_or_default());
-                let has_begun = status.jobs.iter().any(|job| job.state != "waiting" || job.step > 0);
-                if status.jobs.iter().any(|job| job.step < job.steps) {
-                    ensure!(!children.is_empty(), "the last worker has ended ({exit})");
-                    // The job can do without a worker, but it would not start without it.
-                    ensure!(has_begun, "a worker ended before the job began ({exit})");
-                }
-            }
-            _ = ticks.tick(), if !PROGRESS.is_hidden() => {
-                for job in handle.status().await.unwrap_or_default().jobs {
-                    PROGRESS.set_position(job.step);
-                    PROGRESS.set_message(crate::status::pace(&job).unwrap_or(job.reason));
-                }
-            }
-        }
-    }
+pub fn default_folder(name: &str, id: &str) -> PathBuf {
+    Path::new("runs").join(format!("{name}-{id}"))
 }

@@ -35,6 +35,7 @@ pub struct Import {
 
 /// Write a model as ONNX or npz
 #[derive(Args)]
+#[command(after_help = "Example:\n  lockstep export model.safetensors --out model.onnx")]
 pub struct Export {
     /// A model.safetensors that Lockstep wrote
     model: PathBuf,

@@ -129,7 +129,12 @@ impl Dataset {
                 if lit { random.below(256) as u8 } else { 0 }
             }));
         }
-        Self { shape, images: images.into(), labels, names: ["0", "1", "2"].map(String::from).into() }
+        Self {
+            shape,
+            images: images.into(),
+            labels,
+            names: ["0", "1", "2"].map(String::from).into(),
+        }
     }
 
     /// The labels as little-endian 16-bit numbers, after the images.

@@ -1,22 +1,20 @@
 //! Runs the state machine: feeds it the time and the events, and carries out its actions.
-//!
-//! Evaluating and saving have a thread each, so that neither holds up a step.
 
 use std::collections::HashMap;
-use std::sync::Arc;
-use std::time::{Instant, SystemTime};
+use std::time::Instant;
 
-use anyhow::{Context, Result};
-use lockstep_common::{Job, Kernels, PARALLEL_LINES, Tensor, evaluate};
+use anyhow::Result;
+use lockstep_common::{PARALLEL_LINES, Tensor};
 use lockstep_proto::{Outbox, Payload, wire};
 use rayon::prelude::*;
 use tokio::sync::{mpsc, oneshot};
 
+use crate::chores::{Chores, Run};
 use crate::machine::{
-    Action, Checkpoint, Event, Machine, Notice, Profile, Scores, Settings, WorkerId,
+    Action, Checkpoint, Cluster, Event, Notice, Profile, Record, RunId, Ticket, Time, Wish,
+    WorkerId,
 };
 use crate::session::{Orders, Outgoing};
-use crate::storage::JobFolder;
 
 const QUEUE_LENGTH: usize = 256;
 
@@ -24,33 +22,76 @@ const QUEUE_LENGTH: usize = 256;
 #[derive(Clone)]
 pub struct Handle(mpsc::Sender<Input>);
 
+/// A notice, and the job that it is about.
+pub type News = (std::sync::Arc<Ticket>, Notice);
+
+/// The error of any call to a coordinator that has stopped.
+#[derive(Debug)]
+pub(crate) struct Stopping;
+
+type Question = Box<dyn FnOnce(&mut Cluster, Time) + Send>;
+
 pub(crate) enum Input {
     Event(Event),
-    Join(WorkerId, Profile, Outbox, Orders),
-    Status(oneshot::Sender<wire::Status>),
+    Join(WorkerId, Profile, Orders),
+    /// The worker has accepted new shared memory.
+    Shared(WorkerId, Outbox),
+    Opened(RunId, Result<(Run, Checkpoint)>),
+    Ask(Question),
 }
 
 struct Driver {
-    machine: Machine,
+    cluster: Cluster,
     started: Instant,
-    connections: HashMap<WorkerId, (Outbox, Orders)>,
-    evaluations: mpsc::Sender<(Tensor, bool)>,
-    checkpoints: mpsc::Sender<Checkpoint>,
-    notices: mpsc::Sender<Notice>,
+    connections: HashMap<WorkerId, Connection>,
+    chores: Chores,
+    news: mpsc::Sender<News>,
+}
+
+struct Connection {
+    orders: Orders,
+    outbox: Outbox,
+    /// What its shared memory was last fitted to.
+    model_lines: usize,
 }
 
 impl Handle {
-    /// `None` once the coordinator has stopped.
-    pub async fn status(&self) -> Option<wire::Status> {
-        let (reply, answer) = oneshot::channel();
-        self.send(Input::Status(reply)).await;
-        answer.await.ok()
+    pub async fn status(&self) -> Result<wire::Status> {
+        self.ask(|cluster, now| cluster.status(now)).await
     }
 
-    /// Asks for a last checkpoint. [`Notice::Stopped`] follows.
+    /// Asks for a last checkpoint of each open job, after which the news ends.
     pub fn stop(&self) {
         let handle = self.clone();
-        tokio::spawn(async move { handle.send(Input::Event(Event::Stop)).await });
+        tokio::spawn(async move { handle.tell(Event::Stop).await });
+    }
+
+    /// Gives up a job until this coordinator ends. Nothing is stored.
+    pub fn set_aside(&self, id: String) {
+        let cancel = move |cluster: &mut Cluster, now| {
+            if let Some(record) = cluster.record(&id).cloned() {
+                let ticket = Ticket { wish: Wish::Cancel, ..record.ticket };
+                cluster.handle(now, Event::Filed(Record { ticket, ..record }.into()));
+            }
+        };
+        let handle = self.clone();
+        tokio::spawn(async move { handle.ask(cancel).await });
+    }
+
+    pub(crate) fn new() -> (Self, mpsc::Receiver<Input>) {
+        let (inputs, queue) = mpsc::channel(QUEUE_LENGTH);
+        (Self(inputs), queue)
+    }
+
+    /// `question` runs between two decisions, so it must be quick.
+    pub(crate) async fn ask<T: Send + 'static>(
+        &self,
+        question: impl FnOnce(&mut Cluster, Time) -> T + Send + 'static,
+    ) -> Result<T> {
+        let (reply, answer) = oneshot::channel();
+        let ask: Question = Box::new(|cluster, now| drop(reply.send(question(cluster, now))));
+        self.send(Input::Ask(ask)).await;
+        answer.await.map_err(|_| anyhow::anyhow!(Stopping))
     }
 
     /// Runs a server for as long as the coordinator runs.
@@ -64,74 +105,43 @@ impl Handle {
         });
     }
 
+    pub(crate) async fn tell(&self, event: Event) {
+        self.send(Input::Event(event)).await
+    }
+
     /// A coordinator that has stopped has no use for it.
     pub(crate) async fn send(&self, input: Input) {
         let _ = self.0.send(input).await;
     }
 
-    /// Starts a thread that answers each request with an event.
-    fn helper<T: Send + 'static>(
-        &self,
-        name: &str,
-        mut answer: impl FnMut(T) -> Event + Send + 'static,
-    ) -> Result<mpsc::Sender<T>> {
-        let (inputs, (sender, mut requests)) = (self.0.clone(), mpsc::channel(QUEUE_LENGTH));
-        std::thread::Builder::new().name(name.to_owned()).spawn(move || {
-            while let Some(request) = requests.blocking_recv() {
-                let _ = inputs.blocking_send(Input::Event(answer(request)));
-            }
-        })?;
-        Ok(sender)
+    pub(crate) fn blocking_send(&self, input: Input) {
+        let _ = self.0.blocking_send(input);
     }
 }
 
-pub(crate) fn start(
-    job: Arc<Job>,
-    folder: JobFolder,
-    settings: Settings,
-) -> Result<(Handle, mpsc::Receiver<Notice>)> {
-    let (inputs, queue) = mpsc::channel(QUEUE_LENGTH);
-    let (notices, announced) = mpsc::channel(QUEUE_LENGTH);
-    let (handle, kernels) = (Handle(inputs), settings.kernels);
-    let first_assignment = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as u64;
-    let machine = Machine::new(job.clone(), settings, folder.resume(&job)?, first_assignment);
-
-    // A pool of its own, or an update would queue behind an evaluation.
-    let pool = rayon::ThreadPoolBuilder::new().build().context("cannot start threads")?;
-    let evaluated = job.clone();
-    let evaluations = handle.helper("evaluate", move |(parameters, with_train)| {
-        Event::Evaluated(pool.install(|| score(&evaluated, kernels, &parameters, with_train)))
-    })?;
-    let checkpoints = handle.helper("save", move |checkpoint| {
-        Event::Saved(folder.save(&job, &checkpoint).map_err(|error| format!("{error:#}")))
-    })?;
+/// Returns once the first job is open, so that the first status and the first worker find it.
+pub(crate) async fn start(
+    cluster: Cluster,
+    chores: Chores,
+    mut queue: mpsc::Receiver<Input>,
+) -> mpsc::Receiver<News> {
+    let (news, announced) = mpsc::channel(QUEUE_LENGTH);
     let (started, connections) = (Instant::now(), HashMap::new());
-    let driver = Driver { machine, started, connections, evaluations, checkpoints, notices };
+    let mut driver = Driver { cluster, started, connections, chores, news };
+    driver.act().await;
+    if driver.cluster.is_opening() {
+        queue.recv().await.into_iter().for_each(|input| driver.take(input));
+    }
     tokio::spawn(driver.run(queue));
-    Ok((handle, announced))
-}
-
-pub(crate) fn score(job: &Job, kernels: Kernels, parameters: &Tensor, with_train: bool) -> Scores {
-    let accuracy = |data| evaluate(kernels, &job.plan.network, parameters, data).accuracy();
-    let validation_accuracy = job.validation.as_ref().map(accuracy);
-    let train_accuracy = with_train.then(|| job.train_accuracy(kernels, parameters));
-    Scores { test_accuracy: accuracy(&job.test), validation_accuracy, train_accuracy }
+    announced
 }
 
 impl Driver {
     async fn run(mut self, mut queue: mpsc::Receiver<Input>) {
         let mut inputs = Vec::new();
-        loop {
-            let now = self.started.elapsed();
-            let actions = self.machine.act(now);
-            for (payload, action) in self.payloads(&actions).into_iter().zip(actions) {
-                let is_last = matches!(action, Action::Announce(Notice::Stopped { .. }));
-                if self.perform(action, payload).await.is_none() || is_last {
-                    return;
-                }
-            }
+        while let Some(now) = self.act().await.filter(|_| !self.cluster.has_stopped()) {
             let receiving = queue.recv_many(&mut inputs, QUEUE_LENGTH);
-            match self.machine.next_deadline(now) {
+            match self.cluster.next_deadline(now) {
                 Some(time) => {
                     drop(tokio::time::timeout_at((self.started + time).into(), receiving).await)
                 }
@@ -139,28 +149,49 @@ impl Driver {
             }
             inputs.drain(..).for_each(|input| self.take(input));
         }
+        drop(queue);
+        self.chores.finish().await;
+    }
+
+    /// Returns the time of the decisions, or `None` if nobody is left to act for.
+    async fn act(&mut self) -> Option<Time> {
+        let now = self.started.elapsed();
+        let actions = self.cluster.act(now);
+        for (payload, action) in self.payloads(&actions).into_iter().zip(actions) {
+            if let Some(news) = self.perform(action, payload) {
+                self.news.send(news).await.ok()?;
+            }
+        }
+        Some(now)
     }
 
     fn take(&mut self, input: Input) {
+        let now = self.started.elapsed();
         let event = match input {
-            Input::Status(reply) => return drop(reply.send(self.machine.status())),
-            Input::Join(id, profile, outbox, orders) => {
-                self.connections.insert(id, (outbox, orders));
+            Input::Ask(question) => return question(&mut self.cluster, now),
+            Input::Join(id, profile, orders) => {
+                let outbox = Outbox::default();
+                self.connections.insert(id, Connection { orders, outbox, model_lines: 0 });
                 Event::Joined(id, profile)
             }
+            Input::Shared(id, outbox) => {
+                self.connections.entry(id).and_modify(|connection| connection.outbox = outbox);
+                Event::Transport(id, "shared-memory")
+            }
+            Input::Opened(run, result) => self.chores.opened(run, result),
             Input::Event(event) => event,
         };
         if let Event::Left(id, _) = &event {
             self.connections.remove(id);
         }
-        self.machine.handle(self.started.elapsed(), event);
+        self.cluster.handle(now, event);
     }
 
     /// Each action's tensor, ready to be sent. Large copies to shared memory run in parallel.
     fn payloads(&self, actions: &[Action]) -> Vec<Payload> {
         let parts = |action| match action {
             &Action::Send(id, _, ref tensor) => {
-                self.connections.get(&id).map(|(outbox, _)| (outbox, tensor))
+                self.connections.get(&id).map(|connection| (&connection.outbox, tensor))
             }
             _ => None,
         };
@@ -177,30 +208,37 @@ impl Driver {
             .collect()
     }
 
-    /// `None` if nobody is left to act for.
-    async fn perform(&mut self, action: Action, payload: Payload) -> Option<()> {
+    fn perform(&mut self, action: Action, payload: Payload) -> Option<News> {
         match action {
-            Action::Send(id, order, _) => {
-                let is_stuck = self.connections.get(&id).is_some_and(|(_, orders)| {
-                    orders.try_send(Outgoing::Order(order, payload)).is_err()
-                });
-                // Dropping the queue ends the session, which then reports the worker as gone.
-                if is_stuck {
-                    self.connections.remove(&id);
+            Action::Send(id, order, _) => self.send(id, Outgoing::Order(order, payload)),
+            Action::Fit(id, lines) => {
+                if std::mem::replace(&mut self.connections.get_mut(&id)?.model_lines, lines)
+                    != lines
+                {
+                    self.send(id, Outgoing::Fit(lines));
                 }
             }
             Action::Dismiss(id, reason) => {
-                if let Some(((_, orders), reason)) = self.connections.remove(&id).zip(reason) {
-                    let _ =
-                        orders.try_send(Outgoing::End(tonic::Status::failed_precondition(reason)));
+                if let Some(reason) = reason {
+                    self.send(id, Outgoing::End(tonic::Status::failed_precondition(reason)));
                 }
+                self.connections.remove(&id);
             }
-            Action::Evaluate { parameters, with_train } => {
-                self.evaluations.send((parameters, with_train)).await.ok()?
-            }
-            Action::Save(checkpoint) => self.checkpoints.send(checkpoint).await.ok()?,
-            Action::Announce(notice) => self.notices.send(notice).await.ok()?,
+            Action::Chore(run, chore) => return self.chores.perform(run, chore),
         }
-        Some(())
+        None
+    }
+
+    fn send(&mut self, id: WorkerId, outgoing: Outgoing) {
+        // Dropping a stuck queue ends the session, which then reports the worker as gone.
+        if self.connections.get(&id).is_some_and(|open| open.orders.try_send(outgoing).is_err()) {
+            self.connections.remove(&id);
+        }
+    }
+}
+
+impl std::fmt::Display for Stopping {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("the coordinator is stopping")
     }
 }

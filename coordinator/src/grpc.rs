@@ -5,7 +5,6 @@ use std::time::Duration;
 
 use anyhow::Result;
 use futures::stream::{self, BoxStream, StreamExt};
-use lockstep_common::Job;
 use lockstep_proto::wire::coordinator_server::{Coordinator, CoordinatorServer};
 use lockstep_proto::{
     CHUNK_BYTES, FRAME_BYTES, MESSAGE_BYTES, PING_INTERVAL, PING_TIMEOUT, Token, WINDOW_BYTES, wire,
@@ -14,9 +13,10 @@ use tokio::net::TcpListener;
 use tokio::sync::watch;
 use tonic::transport::server::TcpIncoming;
 use tonic::transport::{Identity, Server, ServerTlsConfig};
-use tonic::{Request, Response, Status, Streaming};
+use tonic::{Code, Request, Response, Status, Streaming};
 
-use crate::driver::Handle;
+use crate::desk::Desk;
+use crate::driver::{Handle, Stopping};
 use crate::session::Sessions;
 
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
@@ -25,7 +25,8 @@ const STREAMS_PER_CONNECTION: u32 = 32;
 type Replies<T> = BoxStream<'static, Result<T, Status>>;
 
 pub(crate) struct Service {
-    pub job: Arc<Job>,
+    /// Only a coordinator with a state folder takes jobs.
+    pub desk: Option<Arc<Desk>>,
     pub handle: Handle,
     pub sessions: Sessions,
     pub token: watch::Receiver<Token>,
@@ -62,6 +63,12 @@ pub(crate) async fn serve(
 }
 
 impl Service {
+    /// Checks the token, for a call about jobs.
+    fn desk<T>(&self, request: &Request<T>) -> Result<Arc<Desk>, Status> {
+        drop(self.authorize(request)?);
+        self.desk.clone().ok_or_else(|| Status::unimplemented("this coordinator takes no jobs"))
+    }
+
     /// Checks the token, and returns a future that completes when it is revoked.
     fn authorize<T>(
         &self,
@@ -88,6 +95,7 @@ impl Service {
 impl Coordinator for Service {
     type WorkStream = Replies<wire::Order>;
     type FetchShardStream = Replies<wire::Samples>;
+    type FetchFileStream = Replies<wire::Piece>;
 
     async fn work(
         &self,
@@ -102,10 +110,11 @@ impl Coordinator for Service {
         request: Request<wire::ShardRequest>,
     ) -> Result<Response<Self::FetchShardStream>, Status> {
         let revoked = self.authorize(&request)?;
-        let (job, wire::ShardRequest { job: id, shard }) = (self.job.clone(), request.into_inner());
-        if id != job.id || shard >= job.plan.shards() {
+        let wire::ShardRequest { job: id, shard } = request.into_inner();
+        let job = self.handle.ask(move |cluster, _| Some(cluster.job(&id)?.0.clone())).await;
+        let Some(job) = job.map_err(refuse)?.filter(|job| shard < job.plan.shards()) else {
             return Err(Status::not_found("there is no such job or shard"));
-        }
+        };
         let (samples, piece) =
             (job.plan.shard_samples(shard), CHUNK_BYTES / job.plan.shape.pixels() + 1);
         let pieces = stream::iter((0..samples).step_by(piece)).then(move |first| {
@@ -126,7 +135,57 @@ impl Coordinator for Service {
         if !self.is_status_open {
             drop(self.authorize(&request)?);
         }
-        let status = self.handle.status().await;
-        status.map(Response::new).ok_or_else(|| Status::unavailable("the coordinator is stopping"))
+        answer(self.handle.status().await)
     }
+
+    async fn submit(
+        &self,
+        request: Request<Streaming<wire::Upload>>,
+    ) -> Result<Response<wire::Receipt>, Status> {
+        let desk = self.desk(&request)?;
+        answer(to_the_end(async move { desk.receive(request.into_inner()).await }).await)
+    }
+
+    async fn control(
+        &self,
+        request: Request<wire::ControlRequest>,
+    ) -> Result<Response<wire::ControlReply>, Status> {
+        let (desk, request) = (self.desk(&request)?, request.into_inner());
+        let jobs = to_the_end(async move { desk.control(request.verb(), request.jobs).await });
+        answer(jobs.await.map(|jobs| wire::ControlReply { jobs }))
+    }
+
+    async fn get_epochs(
+        &self,
+        request: Request<wire::EpochsRequest>,
+    ) -> Result<Response<wire::Epochs>, Status> {
+        let (desk, request) = (self.desk(&request)?, request.into_inner());
+        answer(desk.epochs(request.job, request.after).await.map(|epochs| wire::Epochs { epochs }))
+    }
+
+    async fn fetch_file(
+        &self,
+        request: Request<wire::FileRequest>,
+    ) -> Result<Response<Self::FetchFileStream>, Status> {
+        let (desk, request) = (self.desk(&request)?, request.into_inner());
+        let bytes = desk.result(request.job, request.name).await.map_err(refuse)?;
+        let pieces = lockstep_proto::pieces(bytes.into()).map(|data| Ok(wire::Piece { data }));
+        Ok(Response::new(stream::iter(pieces).boxed()))
+    }
+}
+
+/// A caller that hangs up must not leave a change half made.
+async fn to_the_end<T: Send + 'static>(
+    change: impl Future<Output = Result<T>> + Send + 'static,
+) -> Result<T> {
+    tokio::spawn(change).await?
+}
+
+fn answer<T>(result: Result<T>) -> Result<Response<T>, Status> {
+    result.map(Response::new).map_err(refuse)
+}
+
+fn refuse(error: anyhow::Error) -> Status {
+    let code = if error.is::<Stopping>() { Code::Unavailable } else { Code::FailedPrecondition };
+    Status::new(code, format!("{error:#}"))
 }

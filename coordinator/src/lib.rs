@@ -1,39 +1,51 @@
-//! The coordinator: shards a job across workers, applies their gradients, evaluates and saves.
+//! The coordinator: shards jobs across workers, applies their gradients, evaluates and saves.
 //!
 //! `machine` makes every decision. The rest connects it to the clock, the network and the disk.
 
-mod checkpoint;
+mod chores;
 mod credentials;
+mod desk;
 mod driver;
 mod grpc;
 mod http;
 mod machine;
 mod session;
 mod storage;
+mod submission;
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use lockstep_common::Job;
+use lockstep_common::Kernels;
 use lockstep_proto::wire;
 use tokio::net::TcpListener;
 use tokio::sync::mpsc;
 
 pub use credentials::Credentials;
-pub use driver::Handle;
-pub use machine::{Epoch, Notice, Scores, Settings, Spread};
-pub use storage::{JobFolder, StateFolder};
+pub use driver::{Handle, News};
+pub use machine::{Epoch, Notice, Scores, Settings, Spread, Ticket};
+pub use storage::{InputFile, Inputs, JobFolder, MODEL, RESULTS, StateFolder};
+
+use chores::Library;
+use machine::{Cluster, Progress, Record};
 
 pub struct Options {
-    pub settings: Settings,
+    pub kernels: Kernels,
     pub listeners: Listeners,
     /// Whether the status needs no token even on a listener that is not loopback.
     pub open_status: bool,
     pub credentials: Credentials,
     /// Where to create shared memory. `None` forbids it.
     pub shared_memory: Option<PathBuf>,
+}
+
+pub enum Jobs {
+    /// Those of a state folder, and whichever are submitted.
+    Stored(StateFolder),
+    /// Only these, each in its folder.
+    Given(Inputs, Vec<(Ticket, JobFolder)>),
 }
 
 pub struct Listeners {
@@ -64,30 +76,42 @@ impl Listeners {
     }
 }
 
-/// Starts the job, or resumes it from its folder, and serves on the current tokio runtime. The
-/// notices must be read, up to the one that answers [`Handle::stop`].
-pub async fn start(
-    job: Job,
-    folder: JobFolder,
-    options: Options,
-) -> Result<(Handle, mpsc::Receiver<Notice>)> {
-    let Options { settings, listeners, open_status, credentials, shared_memory } = options;
-    let job = Arc::new(job);
-    let hello = wire::Hello::of_this_process(settings.kernels)?;
+/// Starts or resumes the jobs, and serves on the current tokio runtime. The news must be read to
+/// its end, which comes after [`Handle::stop`].
+pub async fn start(jobs: Jobs, options: Options) -> Result<(Handle, mpsc::Receiver<News>)> {
+    let Options { kernels, listeners, open_status, credentials, shared_memory } = options;
+    let hello = wire::Hello::of_this_process(kernels)?;
     shared_memory.iter().for_each(|folder| lockstep_proto::Offer::remove_abandoned(folder));
-    let (handle, notices) = driver::start(job.clone(), folder, settings)?;
+    let (records, library, state) = match jobs {
+        Jobs::Stored(state) => {
+            let state = Arc::new(state);
+            (state.records(), Library::Stored(state.clone()), Some(state))
+        }
+        Jobs::Given(inputs, jobs) => {
+            let record =
+                |(ticket, _): &(Ticket, _)| Record::new(ticket.clone(), Progress::default());
+            let records = jobs.iter().map(record).collect();
+            let folders = jobs.into_iter().map(|(ticket, folder)| (ticket.id, Arc::new(folder)));
+            (records, Library::Given(inputs, folders.collect()), None)
+        }
+    };
+    let (handle, queue) = Handle::new();
+    let chores = chores::Chores::start(library, kernels, handle.clone())?;
+    let desk = state.map(|state| Arc::new(desk::Desk::new(state, handle.clone(), chores.disk())));
+    let sessions =
+        session::Sessions::new(chores.most_lines(), handle.clone(), hello, shared_memory);
+    let news = driver::start(Cluster::new(kernels, records), chores, queue).await;
 
     let (identity, token) = credentials.into_service();
     let is_open = |listener: &TcpListener| {
         open_status || listener.local_addr().is_ok_and(|address| address.ip().is_loopback())
     };
-    if let Some(listener) = listeners.http {
+    if let Some((listener, desk)) = listeners.http.zip(desk.clone()) {
         let is_status_open = is_open(&listener);
-        http::serve(listener, handle.clone(), token.clone(), is_status_open);
+        http::serve(listener, desk, kernels, token.clone(), is_status_open)?;
     }
-    let sessions = session::Sessions::new(&job.plan, handle.clone(), hello, shared_memory);
     let is_status_open = is_open(&listeners.grpc);
-    let service = grpc::Service { job, handle: handle.clone(), sessions, token, is_status_open };
+    let service = grpc::Service { desk, handle: handle.clone(), sessions, token, is_status_open };
     grpc::serve(listeners.grpc, identity, service).await?;
-    Ok((handle, notices))
+    Ok((handle, news))
 }

@@ -2,13 +2,13 @@
 
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 use std::time::Duration;
 
 use futures::stream::{self, BoxStream, StreamExt};
-use lockstep_common::{Plan, limits};
+use lockstep_common::limits;
 use lockstep_proto::wire::{self, order, report};
-use lockstep_proto::{Inbox, Offer, Outbox, Payload, describe};
+use lockstep_proto::{Inbox, Offer, Payload, describe};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Code, Status, Streaming};
@@ -16,6 +16,8 @@ use tracing::warn;
 
 use crate::driver::{Handle, Input};
 use crate::machine::{Event, Profile, WorkerId};
+
+pub(crate) const OVER_GRPC: &str = "grpc";
 
 const GREETING_TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -26,6 +28,8 @@ pub(crate) type Orders = mpsc::Sender<Outgoing>;
 
 pub(crate) enum Outgoing {
     Order(order::Kind, Payload),
+    /// Offers shared memory for a model of so many lines, if that could be of use.
+    Fit(usize),
     End(Status),
 }
 
@@ -33,8 +37,7 @@ pub(crate) struct Sessions {
     handle: Handle,
     own_hello: wire::Hello,
     shared_memory: Option<PathBuf>,
-    model_lines: usize,
-    state_lines: usize,
+    most_lines: Arc<AtomicUsize>,
     seats: Arc<Semaphore>,
     next_id: AtomicU64,
 }
@@ -43,13 +46,27 @@ struct Session {
     id: WorkerId,
     handle: Handle,
     reports: Streaming<wire::Report>,
-    state_lines: usize,
+    most_lines: Arc<AtomicUsize>,
+    /// Those that the worker has yet to answer. Closed once it has turned one down.
+    offers: mpsc::Receiver<Offer>,
     _seat: OwnedSemaphorePermit,
 }
 
+/// Makes the offers, in the stream of orders. A worker is thus offered a job's memory before it is
+/// told of the job, and answers before it reports any shard as held. So no tensor is under way
+/// while the two ends change over.
+#[derive(Clone)]
+struct Fitter {
+    id: WorkerId,
+    handle: Handle,
+    folder: Option<PathBuf>,
+    offers: mpsc::Sender<Offer>,
+}
+
 impl Sessions {
+    /// No worker may send a tensor of more than `most_lines`.
     pub fn new(
-        plan: &Plan,
+        most_lines: Arc<AtomicUsize>,
         handle: Handle,
         own_hello: wire::Hello,
         shared_memory: Option<PathBuf>,
@@ -58,8 +75,7 @@ impl Sessions {
             handle,
             own_hello,
             shared_memory,
-            model_lines: plan.network.lines(),
-            state_lines: plan.state_lines(),
+            most_lines,
             seats: Arc::new(Semaphore::new(limits::WORKERS)),
             next_id: AtomicU64::new(0),
         }
@@ -81,21 +97,22 @@ impl Sessions {
         })?;
 
         let (id, handle) = (self.next_id.fetch_add(1, Ordering::Relaxed), self.handle.clone());
-        let session = Session { id, handle, reports, state_lines: self.state_lines, _seat: seat };
         let wire::Hello { threads, cache_bytes, wants_shared_memory, .. } = hello;
-        let profile = Profile { name, threads, cache_bytes, transport: "grpc" };
+        let profile = Profile { name, threads, cache_bytes, transport: OVER_GRPC };
         let folder = self.shared_memory.clone().filter(|_| wants_shared_memory);
-        let model_lines = self.model_lines;
-        let offer = async move {
-            let create = move || Offer::create(&folder?, model_lines).ok();
-            tokio::task::spawn_blocking(create).await.ok()?
-        };
         let (orders, queue) = mpsc::channel(ORDERS_QUEUED);
-        tokio::spawn(async move { session.run(profile, offer.await, orders, revoked).await });
+        let (offering, offers) = mpsc::channel(ORDERS_QUEUED);
+        let fitter = Fitter { id, handle: handle.clone(), folder, offers: offering };
+        let most_lines = self.most_lines.clone();
+        let session = Session { id, handle, reports, most_lines, offers, _seat: seat };
+        tokio::spawn(session.run(profile, orders, revoked));
 
-        let frames = |outgoing| match outgoing {
+        let frames = move |outgoing| match outgoing {
             Outgoing::Order(kind, payload) => {
                 stream::iter(payload.into_orders(kind).map(Ok)).boxed()
+            }
+            Outgoing::Fit(lines) => {
+                stream::once(fitter.clone().offer(lines)).flat_map(stream::iter).map(Ok).boxed()
             }
             Outgoing::End(status) => stream::iter([Err(status)]).boxed(),
         };
@@ -127,18 +144,26 @@ impl Sessions {
     }
 }
 
+impl Fitter {
+    async fn offer(self, lines: usize) -> Option<wire::Order> {
+        let folder = self.folder.filter(|_| !self.offers.is_closed())?;
+        let creating = tokio::task::spawn_blocking(move || Offer::create(&folder, lines));
+        let Ok(Ok(offer)) = creating.await else {
+            // The old region stays, and what does not fit into it goes over gRPC.
+            self.handle.tell(Event::Transport(self.id, OVER_GRPC)).await;
+            return None;
+        };
+        let kind = Some(order::Kind::Share(offer.message()));
+        self.offers.send(offer).await.ok().map(|()| wire::Order { kind, chunk: None })
+    }
+}
+
 impl Session {
-    async fn run(
-        mut self,
-        profile: Profile,
-        offer: Option<Offer>,
-        orders: Orders,
-        revoked: impl Future<Output = ()>,
-    ) {
+    async fn run(mut self, profile: Profile, orders: Orders, revoked: impl Future<Output = ()>) {
         // Only the driver keeps the queue open, so that it can end the stream by letting go.
         let weak_orders = orders.downgrade();
         let status = tokio::select! {
-            Err(status) = self.relay(profile, offer, orders) => status,
+            Err(status) = self.relay(profile, orders) => status,
             () = revoked => Status::unavailable("the token has been rotated"),
         };
         let reason = match status.code() {
@@ -149,31 +174,40 @@ impl Session {
         if let Some(orders) = weak_orders.upgrade() {
             let _ = orders.try_send(Outgoing::End(status));
         }
-        self.handle.send(Input::Event(Event::Left(self.id, reason))).await;
+        self.handle.tell(Event::Left(self.id, reason)).await;
     }
 
     async fn relay(
         &mut self,
-        mut profile: Profile,
-        offer: Option<Offer>,
+        profile: Profile,
         orders: Orders,
     ) -> Result<std::convert::Infallible, Status> {
-        let (mut outbox, mut inbox) = (Outbox::default(), Inbox::default());
-        if let Some(offer) = offer {
-            let _ = orders
-                .try_send(Outgoing::Order(order::Kind::Share(offer.message()), Payload::None));
-            let answer = greeting(&mut self.reports).await?;
-            if matches!(answer, report::Kind::Shared(wire::Shared { accepted: true })) {
-                ((outbox, inbox), profile.transport) = (offer.into_ends(), "shared-memory");
-            }
-        }
-        self.handle.send(Input::Join(self.id, profile, outbox, orders)).await;
-
+        self.handle.send(Input::Join(self.id, profile, orders)).await;
+        let mut inbox = Inbox::default();
         while let Some(report) = self.reports.message().await.map_err(refuse_oversized)? {
-            let received = inbox.receive(report.kind, report.chunk, self.state_lines);
+            let most_lines = self.most_lines.load(Ordering::Relaxed);
+            let received = inbox.receive(report.kind, report.chunk, most_lines);
             let refuse = |error: anyhow::Error| Status::failed_precondition(error.to_string());
-            if let Some((kind, tensor)) = received.map_err(refuse)? {
-                self.handle.send(Input::Event(Event::Report(self.id, kind, tensor))).await;
+            match received.map_err(refuse)? {
+                None => {}
+                Some((report::Kind::Shared(wire::Shared { accepted }), _)) => {
+                    let unasked = |_| Status::failed_precondition("no shared memory was offered");
+                    let offer = self.offers.try_recv().map_err(unasked)?;
+                    if accepted {
+                        let outbox;
+                        (outbox, inbox) = offer.into_ends();
+                        self.handle.send(Input::Shared(self.id, outbox)).await;
+                    } else {
+                        self.offers.close();
+                        self.handle.tell(Event::Transport(self.id, OVER_GRPC)).await;
+                    }
+                }
+                Some((mut kind, tensor)) => {
+                    if let report::Kind::Declined(declined) = &mut kind {
+                        declined.reason = printable(&declined.reason);
+                    }
+                    self.handle.tell(Event::Report(self.id, kind, tensor)).await;
+                }
             }
         }
         Err(Status::unavailable("its connection closed"))
@@ -194,7 +228,7 @@ fn refuse_oversized(status: Status) -> Status {
     }
 }
 
-/// A worker's words, cut short and with nothing in them that a terminal or a log would act on.
+/// Another's words, cut short and with nothing in them that a terminal or a log would act on.
 pub(crate) fn printable(text: &str) -> String {
     let escape = |character: char| match character {
         '\'' | '"' | '\\' => character.to_string(),

@@ -3,6 +3,7 @@
 //! Every form of a data set gives the same [`lockstep_common::Dataset`], or an error that names the
 //! cause. `examples/predict.rs` shows the usual calls.
 
+pub mod chart;
 pub mod export;
 pub mod idx;
 pub mod picture;

@@ -11,6 +11,8 @@ use rayon::prelude::*;
 
 use crate::{digit, folders, pixels};
 
+pub const FILE_BYTES: u64 = 4 * limits::PICTURE_PIXELS;
+
 /// Whether its name is a picture's. Those of kinds that cannot be read get a message, not silence.
 pub fn is_picture(path: &Path) -> bool {
     let extension = path.extension().unwrap_or_default().to_ascii_lowercase();
@@ -30,25 +32,22 @@ pub fn in_folder(folder: &Path) -> Result<Vec<PathBuf>> {
 /// The image that the model should see for a picture. A digit is prepared as MNIST's were, if the
 /// model was trained on such; any other picture is resized.
 pub fn prepare(path: &Path, model: &Model) -> Result<Vec<u8>> {
-    let bytes = read(path)?;
-    let prepare = || {
-        let (picture, Shape { height, width, channels }) =
-            (decode(&bytes, limits::PICTURE_PIXELS)?, model.shape);
-        if model.centred_digits && model.shape == Shape::MNIST {
-            return digit::prepare(picture.into_luma8());
-        }
-        let resized = picture.resize_exact(width as u32, height as u32, FilterType::Triangle);
-        Ok(if channels == 1 {
-            resized.into_luma8().into_raw()
-        } else {
-            resized.into_rgb8().into_raw()
-        })
-    };
-    prepare().with_context(|| format!("cannot use {}", path.display()))
+    prepare_bytes(&read(path)?, model).with_context(|| format!("cannot use {}", path.display()))
+}
+
+/// [`prepare`] for the content of a file.
+pub fn prepare_bytes(bytes: &[u8], model: &Model) -> Result<Vec<u8>> {
+    let (picture, Shape { height, width, channels }) =
+        (decode(bytes, limits::PICTURE_PIXELS)?, model.shape);
+    if model.centred_digits && model.shape == Shape::MNIST {
+        return digit::prepare(picture.into_luma8());
+    }
+    let resized = picture.resize_exact(width as u32, height as u32, FilterType::Triangle);
+    Ok(if channels == 1 { resized.into_luma8().into_raw() } else { resized.into_rgb8().into_raw() })
 }
 
 pub(crate) fn read(path: &Path) -> Result<Vec<u8>> {
-    files::read(path, 4 * limits::PICTURE_PIXELS)
+    files::read(path, FILE_BYTES)
 }
 
 /// Pictures of one size as a data set. It is grey unless one of them has colour in it.

@@ -157,12 +157,27 @@ pub fn png(parts: &Parts, folder: &Path) -> Result<()> {
 
 /// Kaggle's form: `ImageId,Label`, with the images counted from 1.
 pub fn submission<'a>(labels: impl Iterator<Item = &'a str>, path: &Path) -> Result<()> {
+    let rows = (1u64..).zip(labels).map(|(id, label)| [id.to_string(), label.to_owned()]);
+    files::write(path, &table(&["ImageId", "Label"], rows)?, Access::Usual)
+}
+
+/// A class's name in JSON: a number, if it is one.
+pub fn label(name: &str) -> serde_json::Value {
+    let number = name.parse::<i64>().ok().filter(|number| number.to_string() == name);
+    number.map_or_else(|| name.into(), Into::into)
+}
+
+/// CSV in which no cell is a formula.
+pub fn table(
+    header: &[&str],
+    rows: impl Iterator<Item = impl IntoIterator<Item = String>>,
+) -> Result<Vec<u8>> {
     let mut writer = csv::Writer::from_writer(Vec::new());
-    writer.write_record(["ImageId", "Label"])?;
-    for (id, label) in (1u64..).zip(labels) {
-        writer.write_record([id.to_string(), as_text(label)])?;
+    writer.write_record(header.iter().map(|name| as_text(name)))?;
+    for row in rows {
+        writer.write_record(row.into_iter().map(|cell| as_text(&cell)))?;
     }
-    files::write(path, &writer.into_inner()?, Access::Usual)
+    Ok(writer.into_inner()?)
 }
 
 impl Default for Npz {

@@ -11,6 +11,10 @@ pub struct Address {
 }
 
 impl Address {
+    pub fn host(&self) -> &str {
+        &self.host
+    }
+
     pub fn port(&self) -> u16 {
         self.port
     }

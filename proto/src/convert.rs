@@ -17,10 +17,13 @@ impl wire::Hello {
     }
 }
 
-impl From<&Job> for wire::Plan {
-    fn from(Job { id, plan, .. }: &Job) -> Self {
+impl wire::Plan {
+    /// `data_id` names the images that the job was made of.
+    pub fn new(job: &Job, data_id: &str) -> Self {
+        let plan = &job.plan;
         Self {
-            job: id.clone(),
+            job: job.id.clone(),
+            shards_id: format!("{data_id}/{}", job.deal_id()),
             recipe: plan.recipe.to_toml(),
             image_height: plan.shape.height as u32,
             image_width: plan.shape.width as u32,
@@ -29,9 +32,7 @@ impl From<&Job> for wire::Plan {
             samples: plan.samples as u64,
         }
     }
-}
 
-impl wire::Plan {
     pub fn check(&self) -> Result<Plan> {
         let shape = Shape {
             height: self.image_height as usize,
@@ -67,5 +68,13 @@ impl wire::Totals {
         let state = State { step, epoch_loss, epoch_samples, values };
         state.check(plan)?;
         Ok(state)
+    }
+}
+
+impl std::fmt::Display for wire::WorkerEvent {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let Self { worker, kind, reason, .. } = self;
+        write!(f, "worker {worker} {}{kind}", if kind == "lost" { "is " } else { "" })?;
+        if reason.is_empty() { Ok(()) } else { write!(f, ": {reason}") }
     }
 }

@@ -10,6 +10,13 @@ use crate::wire::{Chunk, Order, Report, order, report};
 /// Small enough to stay in the cache while it is copied and encrypted.
 pub const CHUNK_BYTES: usize = 256 << 10;
 
+/// Cuts a file into what one message can carry.
+pub fn pieces(mut rest: Bytes) -> impl Iterator<Item = Bytes> + Send {
+    std::iter::from_fn(move || {
+        (!rest.is_empty()).then(|| rest.split_to(rest.len().min(CHUNK_BYTES)))
+    })
+}
+
 /// A tensor that is ready to be sent.
 #[derive(Default)]
 pub enum Payload {

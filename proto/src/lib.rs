@@ -5,6 +5,7 @@ mod address;
 mod client;
 mod convert;
 mod framing;
+mod selection;
 mod shared_memory;
 mod token;
 
@@ -12,7 +13,8 @@ use std::time::Duration;
 
 pub use address::Address;
 pub use client::{Client, WrongCertificate, connect, describe};
-pub use framing::{CHUNK_BYTES, Inbox, Outbox, Payload};
+pub use framing::{CHUNK_BYTES, Inbox, Outbox, Payload, pieces};
+pub use selection::{LATEST, Selection};
 pub use shared_memory::{Offer, SHARED_MEMORY_FOLDER};
 pub use token::{SERVER_NAME, Token, TokenSource, published_token_path};
 
@@ -24,7 +26,7 @@ pub mod wire {
 }
 
 /// Rises whenever a worker and a coordinator of different releases would misunderstand each other.
-pub const PROTOCOL_VERSION: u32 = 1;
+pub const PROTOCOL_VERSION: u32 = 2;
 
 /// HTTP/2's default window and frame are far too small for tensors.
 pub const WINDOW_BYTES: u32 = 32 << 20;

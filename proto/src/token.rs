@@ -6,6 +6,7 @@ use std::str::FromStr;
 use anyhow::{Context, Result, ensure};
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
 use lockstep_common::files;
+use sha2::{Digest, Sha256};
 use subtle::ConstantTimeEq;
 
 use crate::Address;
@@ -60,9 +61,23 @@ impl Token {
 
     /// Whether the value of an `authorization` header carries this token.
     pub fn admits(&self, authorization: Option<&[u8]>) -> bool {
-        let bearer = authorization.and_then(|value| value.strip_prefix(b"Bearer "));
-        bearer.is_some_and(|bearer| bearer.ct_eq(self.text.as_bytes()).into())
+        carries(authorization, &self.text)
     }
+
+    /// Opens the HTTP port, where nothing can be changed. The token cannot be found from it, so a
+    /// browser can be given it.
+    pub fn viewer_key(&self) -> String {
+        BASE64_URL_SAFE_NO_PAD.encode(&Sha256::digest(format!("viewer {}", self.text))[..18])
+    }
+
+    pub fn admits_viewer(&self, authorization: Option<&[u8]>) -> bool {
+        self.admits(authorization) || carries(authorization, &self.viewer_key())
+    }
+}
+
+fn carries(authorization: Option<&[u8]>, secret: &str) -> bool {
+    let bearer = authorization.and_then(|value| value.strip_prefix(b"Bearer "));
+    bearer.is_some_and(|bearer| bearer.ct_eq(secret.as_bytes()).into())
 }
 
 impl FromStr for Token {

@@ -15,6 +15,7 @@ use crate::session::Reports;
 pub(crate) struct Job {
     pub id: String,
     pub plan: Plan,
+    shards_id: String,
 }
 
 pub(crate) type Shards = BTreeMap<u32, Arc<Dataset>>;
@@ -35,17 +36,26 @@ struct Contents {
     shards: Shards,
 }
 
+impl Contents {
+    fn has_shards_of(&self, job: &Job) -> bool {
+        self.job.as_ref().is_some_and(|held| held.shards_id == job.shards_id)
+    }
+}
+
 impl Cache {
     pub fn hold(&self, hold: wire::Hold) -> Result<()> {
-        let plan = hold.plan.context("a Hold names no job")?;
         let mut contents = self.lock();
+        let Some(plan) = hold.plan else {
+            *contents = Contents::default();
+            return Ok(());
+        };
         let job = match contents.job.clone().filter(|job| job.id == plan.job) {
             Some(job) => job,
-            None => {
-                contents.shards.clear();
-                Arc::new(Job { plan: plan.check()?, id: plan.job })
-            }
+            None => Arc::new(Job { plan: plan.check()?, id: plan.job, shards_id: plan.shards_id }),
         };
+        if !contents.has_shards_of(&job) {
+            contents.shards.clear();
+        }
         ensure!(hold.shards.iter().all(|&shard| shard < job.plan.shards()), "no such shard");
         let wanted: BTreeSet<_> = hold.shards.iter().collect();
         contents.shards.retain(|shard, _| wanted.contains(shard));
@@ -87,10 +97,13 @@ impl Cache {
                 self.changed.notified().await;
                 continue;
             };
-            let data = fetch(&mut client, &job, shard).await?;
+            let Some(data) = fetch(&mut client, &job, shard).await? else {
+                // The job has just ended or been paused, so another Hold is on its way.
+                self.changed.notified().await;
+                continue;
+            };
             let mut contents = self.lock();
-            let same_job = contents.job.as_ref().is_some_and(|now| now.id == job.id);
-            if same_job && contents.wanted.contains(&shard) {
+            if contents.has_shards_of(&job) && contents.wanted.contains(&shard) {
                 contents.shards.insert(shard, Arc::new(data));
             }
         }
@@ -108,11 +121,15 @@ impl Cache {
     }
 }
 
-async fn fetch(client: &mut Client, job: &Job, shard: u32) -> Result<Dataset> {
+/// `None` if the coordinator no longer has the job open.
+async fn fetch(client: &mut Client, job: &Job, shard: u32) -> Result<Option<Dataset>> {
     let failed = |status| anyhow!("cannot fetch shard {shard}: {}", describe(&status));
     let expected = job.plan.shard_samples(shard);
     let request = wire::ShardRequest { job: job.id.clone(), shard };
-    let mut stream = client.fetch_shard(request).await.map_err(failed)?.into_inner();
+    let mut stream = match client.fetch_shard(request).await {
+        Err(status) if status.code() == tonic::Code::NotFound => return Ok(None),
+        answer => answer.map_err(failed)?.into_inner(),
+    };
     let mut data = Dataset::with_capacity(job.plan.shape, expected);
     while data.len() <= expected
         && let Some(samples) = stream.message().await.map_err(failed)?
@@ -126,5 +143,5 @@ async fn fetch(client: &mut Client, job: &Job, shard: u32) -> Result<Dataset> {
         data.len(),
         data.classes()
     );
-    Ok(data)
+    Ok(Some(data))
 }

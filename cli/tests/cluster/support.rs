@@ -173,6 +173,40 @@ impl Site {
         self.start(&mut self.command(&format!("worker --threads 1 --name {name}")))
     }
 
+    /// Returns once it listens. It has only the jobs that have been submitted.
+    pub fn idle_coordinator(&self) -> Process {
+        let process = self.start(&mut self.command("coordinator --no-job"));
+        process.says("listening");
+        process
+    }
+
+    /// Returns the objects that it prints.
+    #[track_caller]
+    pub fn json(&self, words: &str) -> Vec<Value> {
+        let lines = self.succeed(&format!("{words} --json"));
+        lines.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+    }
+
+    /// Submits [`RECIPE`], and returns the id.
+    #[track_caller]
+    pub fn submit(&self, flags: &str) -> String {
+        let events = self.json(&format!("submit recipe.toml --data data {flags}"));
+        events[0]["id"].as_str().unwrap().to_owned()
+    }
+
+    /// Returns the status of the job with this id.
+    #[track_caller]
+    pub fn until_job_is(&self, id: &str, state: &str) -> Value {
+        wait_for(&format!("{id} to be {state}"), || {
+            let jobs = self.status()?["jobs"].take();
+            jobs.as_array()?.iter().find(|job| job["id"] == id && job["state"] == state).cloned()
+        })
+    }
+
+    pub fn read(&self, name: &str) -> String {
+        std::fs::read_to_string(self.path(name)).unwrap()
+    }
+
     pub fn status(&self) -> Option<Value> {
         let agent: ureq::Agent = ureq::Agent::config_builder().proxy(None).build().into();
         let mut response = agent.get(format!("http://{}/status", self.http)).call().ok()?;

@@ -8,8 +8,7 @@ use serde_json::Value;
 use crate::support::{ENDLESS, Site, signal, undisturbed, wait_for};
 
 fn train(site: &Site, flags: &str) -> Vec<Value> {
-    let lines = site.succeed(&format!("train --json {flags}"));
-    lines.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+    site.json(&format!("train {flags}"))
 }
 
 fn fingerprint(site: &Site, flags: &str) -> Value {
@@ -146,7 +145,7 @@ fn results_are_never_overwritten() {
     site.fail(&format!("train {job} --set seed=1"), "a different run");
     assert_ne!(fingerprint(&site, &format!("{job} --set seed=1 --fresh")), first[2]["fingerprint"]);
     assert_eq!(std::fs::read(site.path("out/previous-1/model.safetensors")).unwrap(), model);
-    let again = fingerprint(&site, "out/previous-1/full-recipe.toml --data data");
+    let again = fingerprint(&site, "out/previous-1/full-recipe.toml");
     assert_eq!(again, first[2]["fingerprint"]);
 
     std::fs::write(site.path("out/model.safetensors"), "the user's own").unwrap();

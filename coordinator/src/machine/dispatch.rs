@@ -27,12 +27,12 @@ impl Machine {
         }
     }
 
-    /// Lets the workers free the job's memory.
-    pub(super) fn release_workers(&mut self, now: Time) {
+    /// The job takes no more steps.
+    pub(super) fn release_workers(&mut self) {
         self.sums.clear();
-        for id in self.workers.keys().copied().collect::<Vec<_>>() {
-            self.void(id);
-            self.order_hold(now, id, Vec::new());
+        for (&id, worker) in &mut self.workers {
+            worker.is_recalled = true;
+            self.actions.extend(void(id, worker));
         }
     }
 
@@ -45,9 +45,8 @@ impl Machine {
     pub(super) fn dispatch(&mut self, now: Time) {
         // If nobody else can do a late worker's part, its answer is still the soonest to hope for.
         let Some(owners) = self.placement.owners() else { return };
-        let late = self.workers.iter().filter(|(_, worker)| worker.is_lost);
-        for id in late.map(|(&id, _)| id).collect::<Vec<_>>() {
-            self.void(id);
+        for (&id, worker) in self.workers.iter_mut().filter(|(_, worker)| worker.is_lost) {
+            self.actions.extend(void(id, worker));
         }
 
         let may_lease = self.settings.spread == Spread::Auto || owners.len() == 1;
@@ -73,7 +72,7 @@ impl Machine {
         self.sums.clear();
         let state = self.ledger.state();
         let lease = wire::Lease {
-            assignment: self.next_assignment,
+            assignment: self.workers[&id].next_assignment,
             job: self.job.id.clone(),
             totals: Some(state.into()),
             until_step,
@@ -101,7 +100,7 @@ impl Machine {
             let shards = nodes.iter().flat_map(|node| node.shards());
             let samples = shards.map(|shard| plan.items(state.step, shard).len()).sum();
             let compute = wire::Compute {
-                assignment: self.next_assignment,
+                assignment: self.workers[&id].next_assignment,
                 job: self.job.id.clone(),
                 step: state.step,
                 nodes: nodes.iter().map(|&node| node.into()).collect(),
@@ -118,28 +117,23 @@ impl Machine {
 
     fn assign(&mut self, now: Time, id: WorkerId, patience: Duration, work: Work) {
         let assignment = Assignment {
-            id: self.next_assignment,
+            id: self.workers[&id].next_assignment,
             step: self.ledger.state().step,
             since: now,
             deadline: now + patience,
             is_void: false,
             work,
         };
-        self.next_assignment += 1;
         self.meter.dispatched(now);
-        self.workers.entry(id).and_modify(|worker| worker.assignment = Some(assignment));
+        self.workers.entry(id).and_modify(|worker| {
+            worker.assignment = Some(assignment);
+            worker.next_assignment += 1;
+        });
     }
 
-    fn void(&mut self, id: WorkerId) {
-        if let Some(worker) = self.workers.get_mut(&id) {
-            self.actions.extend(limit_lease(id, worker, 0));
-            worker.assignment.iter_mut().for_each(|assignment| assignment.is_void = true);
-        }
-    }
-
-    pub(super) fn order_hold(&mut self, now: Time, id: WorkerId, shards: Vec<u32>) {
+    fn order_hold(&mut self, now: Time, id: WorkerId, shards: Vec<u32>) {
         if let Some(hold) = self.workers.get_mut(&id).and_then(|worker| worker.hold(now, shards)) {
-            let hold = wire::Hold { plan: Some((&*self.job).into()), ..hold };
+            let hold = wire::Hold { plan: Some(self.wire_plan.clone()), ..hold };
             self.actions.push(Action::Send(id, order::Kind::Hold(hold), Tensor::default()));
         }
     }
@@ -149,6 +143,11 @@ impl Machine {
 pub(super) fn lease_patience(plan: &Plan, worker: &Worker) -> Duration {
     let tensors = plan.state_lines() / plan.network.lines();
     worker.speed.patience(plan.positions(0).len(), tensors, LEASE_PATIENCE)
+}
+
+fn void(id: WorkerId, worker: &mut Worker) -> Option<Action> {
+    worker.assignment.as_mut()?.is_void = true;
+    limit_lease(id, worker, 0)
 }
 
 /// Moves the end of the worker's lease, if it has one. A recall, with 0, is final.

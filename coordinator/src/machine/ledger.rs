@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use tracing::{info, warn};
 
 use super::meter::EpochTimes;
-use super::{Action, Time};
+use super::{Chore, Time};
 
 /// With the second that a lease may hold back, this bounds the work lost with the coordinator.
 const CHECKPOINT_INTERVAL: Duration = Duration::from_secs(2);
@@ -67,7 +67,7 @@ pub enum Notice {
     Failed(String),
     /// The last worker has declined the job, which waits for one with room for it.
     Declined,
-    /// The answer to a stop, and the last notice: the steps that a restart will not redo.
+    /// The job is paused or cancelled, or the coordinator stops. These steps will not be redone.
     Stopped {
         saved_steps: u64,
     },
@@ -104,6 +104,7 @@ enum Saving {
 
 impl Ledger {
     pub fn new(
+        now: Time,
         plan: Plan,
         eval_every: Option<NonZeroU64>,
         Checkpoint { state, history }: Checkpoint,
@@ -118,7 +119,7 @@ impl Ledger {
             diverged: None,
             fingerprint: None,
             saving: Saving::Nothing,
-            save_at: CHECKPOINT_INTERVAL,
+            save_at: now + CHECKPOINT_INTERVAL,
             save_error: None,
             has_tried_last_save: false,
             notices: Vec::new(),
@@ -135,12 +136,8 @@ impl Ledger {
         self.history.back()
     }
 
-    pub fn diverged(&self) -> Option<Diverged> {
-        self.diverged
-    }
-
-    pub fn fingerprint(&self) -> Option<&str> {
-        self.fingerprint.as_deref()
+    pub fn history(&self) -> &VecDeque<Epoch> {
+        &self.history
     }
 
     pub fn save_error(&self) -> Option<&str> {
@@ -189,7 +186,7 @@ impl Ledger {
     }
 
     /// To be called whenever the state has moved on.
-    pub fn evaluation(&mut self, end_epoch: impl FnOnce() -> EpochTimes) -> Option<Action> {
+    pub fn evaluation(&mut self, end_epoch: impl FnOnce() -> EpochTimes) -> Option<Chore> {
         let State { step, epoch_loss, epoch_samples, .. } = self.state;
         let epoch = self.plan.is_epoch_end(step).then(end_epoch).map(|times| Epoch {
             epoch: self.plan.epochs_in(step),
@@ -203,7 +200,7 @@ impl Ledger {
         let with_train = self.eval_every.is_some_and(|every| step % every == 0);
         (self.diverged.is_none() && (epoch.is_some() || with_train)).then(|| {
             self.unscored.push_back((step, epoch));
-            Action::Evaluate { parameters: self.state.parameters(&self.plan), with_train }
+            Chore::Evaluate { parameters: self.state.parameters(&self.plan), with_train }
         })
     }
 
@@ -248,8 +245,8 @@ impl Ledger {
         }
     }
 
-    /// `is_closing` says that the coordinator is stopping and expects no later state.
-    pub fn act(&mut self, now: Time, is_closing: bool) -> Vec<Action> {
+    /// `is_closing` says that the job is stopping and expects no later state.
+    pub fn act(&mut self, now: Time, is_closing: bool) -> Vec<Chore> {
         let is_last_save = is_closing && !self.has_tried_last_save;
         let is_first_try_at_model = !self.has_steps_left() && self.save_error.is_none();
         let is_due =
@@ -273,7 +270,7 @@ impl Ledger {
         {
             self.notices.push(Notice::Stopped { saved_steps: self.saved_step });
         }
-        self.notices.drain(..).map(Action::Announce).chain(save).collect()
+        self.notices.drain(..).map(Chore::Announce).chain(save).collect()
     }
 
     pub fn next_deadline(&self) -> Option<Time> {
@@ -286,7 +283,7 @@ impl Ledger {
         is_new && self.diverged.is_none() && self.fingerprint.is_none()
     }
 
-    fn begin_save(&mut self) -> Option<Action> {
+    fn begin_save(&mut self) -> Option<Chore> {
         let Saving::Waiting(state) = &self.saving else { return None };
         let (state, step) = (state.clone(), state.step);
         if self.unscored.front().is_some_and(|&(unscored, _)| unscored <= step) {
@@ -294,6 +291,6 @@ impl Ledger {
         }
         self.saving = Saving::Writing { step };
         let history = self.history.iter().filter(|epoch| epoch.step <= step).cloned().collect();
-        Some(Action::Save(Checkpoint { state, history }))
+        Some(Chore::Save(Checkpoint { state, history }))
     }
 }

@@ -30,6 +30,14 @@ struct Window {
     update: Duration,
 }
 
+/// What a job has just got done, and how long the worker that answered last took for it.
+pub(super) struct Advance {
+    pub steps: u64,
+    pub samples: u64,
+    pub compute: Duration,
+    pub transfer: Duration,
+}
+
 pub(super) struct EpochTimes {
     pub total: Duration,
     pub longest_stall: Duration,
@@ -48,14 +56,8 @@ impl Meter {
     }
 
     /// Returns the time since the job last moved on.
-    pub fn advanced(
-        &mut self,
-        now: Time,
-        steps: u64,
-        samples: u64,
-        compute: Duration,
-        transfer: Duration,
-    ) -> Duration {
+    pub fn advanced(&mut self, now: Time, advance: &Advance) -> Duration {
+        let Advance { steps, samples, compute, transfer } = *advance;
         let (advanced_at, _) = self.marks.get_or_insert((now, now));
         let gap = now - std::mem::replace(advanced_at, now);
         self.longest_stall = self.longest_stall.max(gap);

@@ -1,13 +1,14 @@
 //! The coordinator's decisions, as a state machine: time and events in, actions out.
 //!
 //! It knows nothing of sockets, files or clocks, so the simulation runs the very code that a
-//! cluster does. [`Machine::handle`] only takes note; [`Machine::act`] decides. A driver that has
-//! been held up can therefore read all waiting reports before any worker is found to be late.
+//! cluster does. The [`Cluster`] lends workers to jobs, and each open job has a [`Machine`].
 
+mod cluster;
 mod dispatch;
 mod ledger;
 mod meter;
 mod placement;
+mod record;
 mod reports;
 #[cfg(test)]
 mod simulation;
@@ -16,20 +17,21 @@ mod status;
 mod team;
 mod worker;
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::BTreeMap;
 use std::num::NonZeroU64;
 use std::sync::Arc;
 use std::time::Duration;
 
 use lockstep_common::{Job, Kernels, Sum, Tensor};
-use lockstep_proto::wire::{self, order, report};
-use tracing::{info, warn};
+use lockstep_proto::wire::{self, order};
+use serde::{Deserialize, Serialize};
 
+pub use cluster::{Cluster, Event, RunId};
 pub use ledger::{Checkpoint, Epoch, Notice, Scores};
+pub use record::{Outcome, Progress, Record, Ticket, Wish};
 pub use team::Spread;
 pub use worker::{Profile, WorkerId};
 
-use crate::session::printable;
 use ledger::Ledger;
 use meter::Meter;
 use placement::Placement;
@@ -42,28 +44,22 @@ pub type Time = Duration;
 
 type Workers = BTreeMap<WorkerId, Worker>;
 
-/// How many workers that are gone the status still shows.
-const DEPARTED_SHOWN: usize = 16;
-
-/// How long a coordinator that is stopping waits for a lease to come back.
+/// How long a job that is stopping waits for a lease to come back.
 const RECALL: Duration = Duration::from_millis(500);
-
-pub enum Event {
-    Joined(WorkerId, Profile),
-    Report(WorkerId, report::Kind, Tensor),
-    /// The connection ended, for this reason.
-    Left(WorkerId, String),
-    /// Answers the oldest [`Action::Evaluate`].
-    Evaluated(Scores),
-    /// Answers [`Action::Save`], with the fingerprint if that was the job's end.
-    Saved(Result<Option<String>, String>),
-    Stop,
-}
 
 pub enum Action {
     Send(WorkerId, order::Kind, Tensor),
+    /// Fits its shared memory to a model of so many lines, before any later order.
+    Fit(WorkerId, usize),
     /// Closes the connection. With a reason, the worker is refused.
     Dismiss(WorkerId, Option<String>),
+    Chore(RunId, Chore),
+}
+
+/// What a run needs done besides its workers' part.
+pub enum Chore {
+    /// Loads the job and its checkpoint.
+    Open(Box<Ticket>),
     /// Scores these parameters, if so asked on the training set too.
     Evaluate {
         parameters: Tensor,
@@ -71,11 +67,13 @@ pub enum Action {
     },
     Save(Checkpoint),
     Announce(Notice),
+    /// The last chore. A job that has failed leaves its progress to be stored.
+    Close(Option<Progress>),
 }
 
+/// How a job is run. None of it changes a bit of the result.
+#[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
 pub struct Settings {
-    /// The recipe's name or file.
-    pub name: String,
     pub spread: Spread,
     /// Holds back only the start.
     pub min_workers: usize,
@@ -83,102 +81,123 @@ pub struct Settings {
     pub workers_overlap: bool,
     /// The steps between two points of the learning curve.
     pub eval_every: Option<NonZeroU64>,
-    pub kernels: Kernels,
 }
 
-pub struct Machine {
+/// Runs one job on the workers that it is lent.
+struct Machine {
     job: Arc<Job>,
+    /// The job as workers are told it.
+    wire_plan: wire::Plan,
     settings: Settings,
+    kernels: Kernels,
     ledger: Ledger,
     meter: Meter,
     workers: Workers,
-    departed: VecDeque<wire::WorkerStatus>,
-    /// Connected, but without room for the job.
-    declined: BTreeMap<WorkerId, wire::WorkerStatus>,
     /// What is expected of a worker that has not been measured.
     typical_speed: Speed,
     team: Team,
     placement: Placement,
     /// The answers so far to the step under way. They never overlap.
     sums: Vec<Sum>,
-    next_assignment: u64,
     has_started: bool,
     /// Once told to stop: until when a lease may still come back.
     recall_until: Option<Time>,
     actions: Vec<Action>,
+    chores: Vec<Chore>,
 }
 
 impl Machine {
-    /// `first_assignment` must be above any that an earlier coordinator has used.
-    pub fn new(
-        job: Arc<Job>,
-        mut settings: Settings,
-        from: Checkpoint,
-        first_assignment: u64,
-    ) -> Self {
+    fn new(now: Time, job: Arc<Job>, ticket: &Ticket, kernels: Kernels, from: Checkpoint) -> Self {
+        let mut settings = ticket.settings;
         // A job that resumes is past its start.
-        if from.state.step > 0 {
+        if from.state.step > 0 || settings.min_workers == 0 {
             settings.min_workers = 1;
         }
         Self {
-            ledger: Ledger::new(job.plan.clone(), settings.eval_every, from),
+            wire_plan: wire::Plan::new(&job, &ticket.data),
+            ledger: Ledger::new(now, job.plan.clone(), settings.eval_every, from),
             meter: Meter::default(),
             workers: Workers::new(),
-            departed: VecDeque::new(),
-            declined: BTreeMap::new(),
             typical_speed: Speed::guess(&job.plan),
             team: Team::new(&settings, &job.plan),
             placement: Placement::new(&job.plan),
             sums: Vec::new(),
-            next_assignment: first_assignment,
             has_started: false,
             recall_until: None,
             actions: Vec::new(),
+            chores: Vec::new(),
             job,
             settings,
+            kernels,
         }
     }
 
-    pub fn handle(&mut self, now: Time, event: Event) {
-        match event {
-            Event::Joined(id, profile) => {
-                let Profile { name, threads, transport, .. } = &profile;
-                info!("worker {name} joined with {threads} thread(s), over {transport}");
-                self.departed.retain(|departed| departed.name != *name);
-                self.workers.insert(id, Worker::new(profile, self.typical_speed.as_guess(), now));
-                self.team.admit(now, id);
-            }
-            Event::Report(id, report::Kind::Declined(declined), _) => {
-                self.excuse(now, id, &declined.reason)
-            }
-            Event::Report(id, report::Kind::Leave(_), _) => {
-                if let Some(worker) = self.remove(id) {
-                    info!("worker {} handed over and left", worker.profile.name);
-                    self.actions.push(Action::Dismiss(id, None));
-                }
-            }
-            Event::Report(id, report, tensor) => {
-                if let Err(error) = self.receive(now, id, report, tensor) {
-                    self.lose(id, format!("refused: {error}"));
-                    self.actions.push(Action::Dismiss(id, Some(error.to_string())));
-                }
-            }
-            Event::Left(id, reason) => self.lose(id, reason),
-            Event::Evaluated(scores) => self.ledger.evaluated(scores),
-            Event::Saved(result) => self.ledger.saved(now, result),
-            Event::Stop => self.recall_until = self.recall_until.or(Some(now + RECALL)),
+    fn admit(&mut self, now: Time, id: WorkerId, worker: Worker) {
+        self.actions.push(Action::Fit(id, self.job.plan.network.lines()));
+        self.workers.insert(id, worker.for_another_job(self.typical_speed.as_guess(), now));
+        self.team.admit(now, id);
+        self.placement.expect_newcomer();
+    }
+
+    fn remove(&mut self, id: WorkerId) -> Option<Worker> {
+        self.team.remove(id);
+        self.workers.remove(&id)
+    }
+
+    /// Whether it has use for workers.
+    fn is_hiring(&self) -> bool {
+        self.ledger.has_steps_left() && self.recall_until.is_none()
+    }
+
+    /// The workers that it can count on.
+    fn hands(&self) -> usize {
+        self.workers.values().filter(|worker| worker.is_usable()).count()
+    }
+
+    /// How many workers could make its steps faster.
+    fn appetite(&self) -> usize {
+        let plan = &self.job.plan;
+        let splits = self.settings.spread == Spread::All || plan.is_worth_splitting();
+        let to_start = if self.has_started { 1 } else { self.settings.min_workers };
+        to_start.max(if splits { plan.shards() as usize } else { 1 })
+    }
+
+    /// Lets go of the worker that it misses least, once the others have taken over its shards.
+    fn recall_one(&mut self) {
+        if let Some(id) = self.team.last(&self.workers) {
+            self.workers.entry(id).and_modify(|worker| worker.is_recalled = true);
+            self.team.demote(id);
         }
     }
 
-    /// To be called after any events, and at [`Machine::next_deadline`].
-    pub fn act(&mut self, now: Time) -> Vec<Action> {
-        self.notice_silence(now);
+    /// The recalled workers that owe no more answers.
+    fn give_back(&mut self) -> Vec<(WorkerId, Worker)> {
+        let is_needed = |id| self.is_hiring() && self.placement.owned_by(id).next().is_some();
+        let free = self.workers.iter().filter(|&(&id, worker)| {
+            worker.is_recalled && worker.assignment.is_none() && !is_needed(id)
+        });
+        let ids: Vec<_> = free.map(|(&id, _)| id).collect();
+        ids.into_iter().filter_map(|id| Some((id, self.remove(id)?))).collect()
+    }
+
+    /// Asks for a last checkpoint. [`Notice::Stopped`] follows.
+    fn stop(&mut self, now: Time) {
+        self.recall_until.get_or_insert(now + RECALL);
+    }
+
+    fn act(&mut self, now: Time) {
         self.has_started |= self.workers.len() >= self.settings.min_workers;
-        if !self.ledger.has_steps_left() {
-            self.release_workers(now);
+        let is_leased = self.workers.values().any(|worker| worker.lease().is_some());
+        let is_closing = self.recall_until.is_some_and(|until| now >= until || !is_leased);
+        if is_closing || !self.ledger.has_steps_left() {
+            self.release_workers();
         } else if self.recall_until.is_some() {
             self.recall_leases();
         } else if self.has_started {
+            // Nobody is left to take over.
+            if self.hands() == 0 {
+                self.workers.values_mut().for_each(|worker| worker.is_recalled = false);
+            }
             self.place(now);
             // A start with several workers waits for them to load too.
             let is_alone = self.settings.min_workers <= 1;
@@ -186,58 +205,27 @@ impl Machine {
                 self.dispatch(now);
             }
         }
-        let is_leased = self.workers.values().any(|worker| worker.lease().is_some());
-        let is_closing = self.recall_until.is_some_and(|until| now >= until || !is_leased);
-        self.actions.extend(self.ledger.act(now, is_closing));
-        std::mem::take(&mut self.actions)
+        self.chores.extend(self.ledger.act(now, is_closing));
     }
 
-    /// `None` if only an event can change anything, so an idle cluster sleeps.
-    pub fn next_deadline(&self, now: Time) -> Option<Time> {
+    fn next_deadline(&self, now: Time) -> Option<Time> {
         let workers = self.workers.values().filter_map(|worker| worker.deadline(&self.job.plan));
         let all = workers.chain(self.ledger.next_deadline()).chain(self.recall_until);
         all.filter(|&deadline| deadline > now).min()
     }
 
-    fn notice_silence(&mut self, now: Time) {
+    /// Returns the workers that have just missed their deadline, or have answered after it.
+    fn notice_silence(&mut self, now: Time) -> Vec<WorkerId> {
+        let mut changed = Vec::new();
         for (&id, worker) in &mut self.workers {
             let is_late = worker.deadline(&self.job.plan).is_some_and(|deadline| deadline <= now);
-            match (std::mem::replace(&mut worker.is_lost, is_late), is_late) {
-                (false, true) => {
-                    warn!("worker {} has missed its deadline", worker.profile.name);
+            if std::mem::replace(&mut worker.is_lost, is_late) != is_late {
+                changed.push(id);
+                if is_late {
                     self.team.demote(id);
                 }
-                (true, false) => info!("worker {} is back", worker.profile.name),
-                _ => {}
             }
         }
-    }
-
-    fn lose(&mut self, id: WorkerId, reason: String) {
-        if let Some(worker) = self.remove(id) {
-            warn!("worker {} is lost: {reason}", worker.profile.name);
-            if self.departed.len() == DEPARTED_SHOWN {
-                self.departed.pop_front();
-            }
-            self.departed.push_back(worker.status("lost", reason, Vec::new()));
-        }
-    }
-
-    fn excuse(&mut self, now: Time, id: WorkerId, reason: &str) {
-        self.order_hold(now, id, Vec::new());
-        if let Some(worker) = self.remove(id) {
-            let reason = format!("it has declined the job: {}", printable(reason));
-            warn!("worker {} is idle; {reason}", worker.profile.name);
-            if self.workers.is_empty() {
-                self.actions.push(Action::Announce(Notice::Declined));
-            }
-            self.declined.insert(id, worker.status("idle", reason, Vec::new()));
-        }
-    }
-
-    fn remove(&mut self, id: WorkerId) -> Option<Worker> {
-        self.declined.remove(&id);
-        self.team.remove(id);
-        self.workers.remove(&id)
+        changed
     }
 }

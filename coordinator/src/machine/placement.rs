@@ -27,6 +27,7 @@ pub(super) struct Placement {
     /// The number of shards that each member is to have.
     shares: Vec<usize>,
     review_at: Time,
+    has_newcomer: bool,
     samples_per_shard: f64,
     shard_bytes: u64,
 }
@@ -41,9 +42,15 @@ impl Placement {
             standby: None,
             shares: Vec::new(),
             review_at: Time::ZERO,
+            has_newcomer: false,
             samples_per_shard: plan.positions(0).len() as f64 / f64::from(plan.shards()),
             shard_bytes: plan.shard_bytes(0) as u64,
         }
+    }
+
+    /// It has loaded nothing, even if it has been here before and gets the same part again.
+    pub fn expect_newcomer(&mut self) {
+        self.has_newcomer = true;
     }
 
     /// Returns whether the shards that a worker should load may have changed.
@@ -54,6 +61,7 @@ impl Placement {
         workers: &Workers,
     ) -> bool {
         let mut has_changed = std::mem::replace(&mut self.standby, standby) != standby;
+        has_changed |= std::mem::take(&mut self.has_newcomer);
         if members != self.members {
             (self.members, self.review_at) = (members, now);
             self.shares.clear();

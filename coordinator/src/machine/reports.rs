@@ -8,6 +8,7 @@ use lockstep_common::{Diverged, Sum, Tensor};
 use lockstep_proto::wire::{self, report::Kind};
 
 use super::dispatch::lease_patience;
+use super::meter::Advance;
 use super::worker::{Assignment, Work, Worker};
 use super::{Machine, Time, WorkerId};
 
@@ -19,8 +20,7 @@ impl Machine {
         report: Kind,
         tensor: Tensor,
     ) -> Result<()> {
-        // Reports may still be on their way when a worker is dismissed.
-        let Some(worker) = self.workers.get_mut(&id) else { return Ok(()) };
+        let worker = connected(&mut self.workers, id);
         match report {
             Kind::Held(held) => {
                 worker.loaded_at = now;
@@ -40,9 +40,7 @@ impl Machine {
                 worker.assignment = None;
                 Ok(())
             }
-            Kind::Hello(_) | Kind::Shared(_) | Kind::Leave(_) | Kind::Declined(_) => {
-                bail!("a greeting came twice")
-            }
+            _ => bail!("a greeting came twice"),
         }
     }
 
@@ -89,10 +87,10 @@ impl Machine {
         if self.sums.iter().map(|sum| sum.node.count()).sum::<u32>() == plan.shards() {
             let samples = plan.positions(sum.step).len() as u64;
             self.sums.sort_by_key(|sum| sum.node);
-            self.ledger.apply(self.settings.kernels, &self.sums);
+            self.ledger.apply(self.kernels, &self.sums);
             self.sums.clear();
-            self.measure(now, 1, samples, compute, transfer);
-            self.actions.extend(self.ledger.evaluation(|| self.meter.end_epoch(now)));
+            self.measure(now, Advance { steps: 1, samples, compute, transfer });
+            self.chores.extend(self.ledger.evaluation(|| self.meter.end_epoch(now)));
         }
         Ok(())
     }
@@ -115,7 +113,8 @@ impl Machine {
         renew(worker, now, progress.step, lease_patience(plan, worker));
         if !is_void && samples > 0 {
             worker.samples += samples;
-            self.measure(now, progress.step - step, samples, compute, Duration::ZERO);
+            let steps = progress.step - step;
+            self.measure(now, Advance { steps, samples, compute, transfer: Duration::ZERO });
         }
         Ok(())
     }
@@ -137,30 +136,23 @@ impl Machine {
         }
         if !is_void && state.step != self.ledger.state().step {
             self.ledger.adopt(state)?;
-            self.actions.extend(self.ledger.evaluation(|| self.meter.end_epoch(now)));
+            self.chores.extend(self.ledger.evaluation(|| self.meter.end_epoch(now)));
         }
         renew(worker, now, step, lease_patience(plan, worker));
         worker.assignment.take_if(|_| snapshot.is_last);
         Ok(())
     }
 
-    fn measure(
-        &mut self,
-        now: Time,
-        steps: u64,
-        samples: u64,
-        compute: Duration,
-        transfer: Duration,
-    ) {
-        let gap = self.meter.advanced(now, steps, samples, compute, transfer);
+    fn measure(&mut self, now: Time, advance: Advance) {
+        let gap = self.meter.advanced(now, &advance);
         if self.placement.is_as_wanted() {
-            self.team.observe(now, gap.as_secs_f64() / samples as f64, &self.workers);
+            self.team.observe(now, gap.as_secs_f64() / advance.samples as f64, &self.workers);
         }
     }
 }
 
 fn connected(workers: &mut super::Workers, id: WorkerId) -> &mut Worker {
-    workers.get_mut(&id).expect("`receive` has found the worker")
+    workers.get_mut(&id).expect("the cluster has lent the worker to this job")
 }
 
 fn lease(worker: &Worker, assignment: u64) -> Result<&Assignment> {

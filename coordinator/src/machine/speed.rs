@@ -8,7 +8,7 @@ use lockstep_common::{Line, Plan};
 /// Enough that a few hiccups do not move the median.
 const KEPT: usize = 9;
 
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub(super) struct Speed {
     pub seconds_per_sample: Recent,
     /// To move one tensor of the model's size, waiting included.
@@ -16,7 +16,7 @@ pub(super) struct Speed {
 }
 
 /// The median of the last few measurements, or a guess while there are none.
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub(super) struct Recent {
     values: VecDeque<f64>,
     median: f64,

@@ -6,6 +6,7 @@
 use std::time::Duration;
 
 use lockstep_common::Plan;
+use serde::{Deserialize, Serialize};
 use tracing::info;
 
 use super::speed::median;
@@ -23,9 +24,11 @@ const SHORTEST_REST: Duration = Duration::from_secs(1);
 /// Once every challenger has lost.
 const LONG_REST: Duration = Duration::from_secs(30);
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum Spread {
     /// As many workers as make a step fastest.
+    #[default]
     Auto,
     /// Every worker, up to the number of shards.
     All,
@@ -34,7 +37,7 @@ pub enum Spread {
 pub(super) struct Team {
     holds_trials: bool,
     shards: usize,
-    /// The team is the first `size` of these that are not lost.
+    /// The team is the first `size` of these that are usable.
     ranking: Vec<WorkerId>,
     size: usize,
     trial: Option<Trial>,
@@ -97,6 +100,11 @@ impl Team {
         members.sort();
         let standby = self.usable(workers).find(|id| members.binary_search(id).is_err());
         (members, standby)
+    }
+
+    /// The worker that would be chosen last.
+    pub fn last(&self, workers: &Workers) -> Option<WorkerId> {
+        self.usable(workers).last()
     }
 
     /// Why a worker is left out.
@@ -181,6 +189,6 @@ impl Team {
     }
 
     fn usable(&self, workers: &Workers) -> impl Iterator<Item = WorkerId> {
-        self.ranking.iter().copied().filter(|id| !workers[id].is_lost)
+        self.ranking.iter().copied().filter(|id| workers[id].is_usable())
     }
 }

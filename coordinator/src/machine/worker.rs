@@ -30,7 +30,10 @@ pub(super) struct Worker {
     pub samples: u64,
     /// It is past its deadline, and gets nothing new until it has answered.
     pub is_lost: bool,
+    /// Another job is to have it.
+    pub is_recalled: bool,
     pub assignment: Option<Assignment>,
+    pub next_assignment: u64,
     /// The last `Hold` that it was sent.
     pub hold: wire::Hold,
     /// Those shards of `hold` that it is known to have.
@@ -57,17 +60,30 @@ pub(super) enum Work {
 }
 
 impl Worker {
-    pub fn new(profile: Profile, speed: Speed, now: Time) -> Self {
+    pub fn new(profile: Profile) -> Self {
         Self {
             profile,
-            speed,
+            speed: Speed::default(),
             samples: 0,
             is_lost: false,
+            is_recalled: false,
             assignment: None,
+            next_assignment: 0,
             hold: wire::Hold::default(),
             held: BTreeSet::new(),
-            loaded_at: now,
+            loaded_at: Time::ZERO,
         }
+    }
+
+    /// The counters go on, so that no report about the last job is taken for one about this.
+    pub fn for_another_job(self, speed: Speed, now: Time) -> Self {
+        let Self { profile, samples, next_assignment, .. } = self;
+        let hold = wire::Hold { version: self.hold.version, ..wire::Hold::default() };
+        Self { speed, samples, next_assignment, hold, loaded_at: now, ..Self::new(profile) }
+    }
+
+    pub fn is_usable(&self) -> bool {
+        !self.is_lost && !self.is_recalled
     }
 
     pub fn deadline(&self, plan: &Plan) -> Option<Time> {
@@ -117,6 +133,7 @@ impl Worker {
             shards,
             threads: self.profile.threads,
             transport: self.profile.transport.to_owned(),
+            job: String::new(),
         }
     }
 }

@@ -2,6 +2,8 @@
 //! a cluster in simulated time.
 
 mod faults;
+mod jobs;
 mod placement;
 mod process;
+mod shelf;
 mod world;

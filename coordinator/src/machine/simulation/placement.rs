@@ -3,7 +3,8 @@
 use std::time::Duration;
 
 use super::process::Process;
-use super::world::{World, job, millis};
+use super::shelf::job;
+use super::world::{World, millis};
 use crate::machine::Spread;
 
 /// A step takes 64 ms on one worker of this speed.
@@ -138,9 +139,9 @@ fn a_month_of_comings_and_goings_leaves_little_behind() {
     world.run_for(millis(5000));
     assert_eq!(world.status().workers.len(), 16);
     assert_eq!(world.status().jobs[0].state, "waiting");
-    let last = crate::checkpoint::decode(&world.job, world.disk.last().unwrap()).ok().unwrap();
+    let last = world.jobs[0].newest();
     assert!(last.state.step > 1500);
     assert_eq!(last.history.len(), 1000);
-    let machine = &world.coordinator.as_ref().unwrap().machine;
-    assert_eq!(machine.next_deadline(world.now), None, "an idle coordinator sleeps");
+    let cluster = &world.coordinator.as_ref().unwrap().cluster;
+    assert_eq!(cluster.next_deadline(world.now), None, "an idle coordinator sleeps");
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use lockstep_common::{State, Tensor};
 use lockstep_proto::wire::{self, order, report};
-use lockstep_proto::{Inbox, Outbox};
+use lockstep_proto::{Inbox, Offer, Outbox};
 
 use super::world::{Happening, World, millis};
 use crate::machine::{Time, WorkerId};
@@ -25,7 +25,13 @@ pub struct Process {
     /// Lines to leave out of each tensor that it sends.
     pub lines_cut: usize,
     pub connection: Option<Connection>,
+    /// The job that it has no room for.
+    pub declines: Option<usize>,
+    /// The job of its last `Hold`, and the `shards_id` of what it holds.
+    job: usize,
+    shards_id: String,
     shards: BTreeSet<u32>,
+    pub shards_fetched: usize,
     /// What came while it was frozen.
     pub backlog: Vec<(WorkerId, Wake)>,
 }
@@ -58,8 +64,8 @@ impl Process {
         Self { is_alive: true, time_per_sample, latency, cache_bytes: u64::MAX, ..Self::default() }
     }
 
-    pub fn connect(&mut self, id: WorkerId, ends: (Outbox, Inbox)) {
-        let hold = wire::Hold::default();
+    pub fn connect(&mut self, id: WorkerId) {
+        let (ends, hold) = Default::default();
         self.connection =
             Some(Connection { id, ends, hold, is_loading: false, is_leaving: false, task: None });
     }
@@ -106,6 +112,7 @@ impl World {
             Wake::Loaded => {
                 let missing =
                     connection.hold.shards.iter().find(|shard| !process.shards.contains(shard));
+                process.shards_fetched += usize::from(missing.is_some());
                 process.shards.extend(missing.copied());
                 connection.is_loading = false;
                 self.load(index, id);
@@ -122,11 +129,29 @@ impl World {
     }
 
     fn obey(&mut self, index: usize, id: WorkerId, order: order::Kind, tensor: Tensor) {
-        let (plan, process) = (&self.job.plan, &mut self.processes[index]);
-        let connection = process.connection.as_mut().unwrap();
+        let process = &mut self.processes[index];
+        let (job, connection) = (&self.jobs[process.job].job, process.connection.as_mut().unwrap());
+        let plan = &job.plan;
         let (task, shards): (Task, Vec<u32>) = match order {
-            order::Kind::Share(_) => unreachable!("the driver's business"),
+            order::Kind::Share(share) => {
+                assert!(connection.task.is_none(), "its memory changes while it computes");
+                // The offer is gone if the coordinator is.
+                let Ok(ends) = Offer::accept(self.shared_memory.path(), &share) else {
+                    return;
+                };
+                connection.ends = ends;
+                let shared = report::Kind::Shared(wire::Shared { accepted: true });
+                return self.report(index, shared, Tensor::default());
+            }
             order::Kind::Hold(hold) => {
+                let wire::Plan { job, shards_id, .. } = hold.plan.clone().unwrap_or_default();
+                if let Some(next) = self.jobs.iter().position(|other| other.job.id == job) {
+                    assert!(next == process.job || connection.task.is_none(), "two jobs at once");
+                    process.job = next;
+                }
+                if std::mem::replace(&mut process.shards_id, shards_id) != process.shards_id {
+                    process.shards.clear();
+                }
                 process.shards.retain(|shard| hold.shards.contains(shard));
                 connection.hold = hold;
                 return self.load(index, id);
@@ -138,12 +163,18 @@ impl World {
                 }
                 return;
             }
+            _ if process.declines == Some(process.job) => {
+                let declined = wire::Declined { job: job.id.clone(), reason: "no room".to_owned() };
+                return self.report(index, report::Kind::Declined(declined), Tensor::default());
+            }
             order::Kind::Compute(compute) => {
+                assert_eq!(compute.job, job.id);
                 let shards =
                     compute.nodes.iter().flat_map(|node| node.check(plan).unwrap().shards());
                 (Task::Sums(compute.clone(), tensor), shards.collect())
             }
             order::Kind::Lease(lease) => {
+                assert_eq!(lease.job, job.id);
                 let state = lease.totals.unwrap().with_values(tensor, plan).unwrap();
                 (Task::Lease(lease, state), (0..plan.shards()).collect())
             }
@@ -170,7 +201,8 @@ impl World {
 
     /// The time for the next node of its task, or for the next step of its lease.
     fn compute_time(&self, index: usize) -> Duration {
-        let (plan, process) = (&self.job.plan, &self.processes[index]);
+        let process = &self.processes[index];
+        let plan = &self.jobs[process.job].job.plan;
         let samples = match process.connection.as_ref().unwrap().task.as_ref().unwrap() {
             Task::Lease(_, state) => plan.positions(state.step).len(),
             Task::Sums(order, _) => {
@@ -186,14 +218,16 @@ impl World {
     }
 
     fn compute(&mut self, index: usize, id: WorkerId) {
-        let (job, compute_nanos) = (self.job.clone(), self.compute_time(index).as_nanos() as u64);
+        let (own, compute_nanos) =
+            (self.processes[index].job, self.compute_time(index).as_nanos() as u64);
+        let (job, trainer) = (self.jobs[own].job.clone(), &mut self.jobs[own].trainer);
         let connection = self.processes[index].connection.as_mut().unwrap();
         let is_leaving = connection.is_leaving;
         let rest = match connection.task.take().unwrap() {
             Task::Sums(mut order, parameters) => {
                 let (node, mut gradient) = (order.nodes.pop(), parameters.to_vec());
                 let checked = node.unwrap().check(&job.plan).unwrap();
-                let loss = self.trainer.sum(&parameters, order.step, checked, &mut gradient);
+                let loss = trainer.sum(&parameters, order.step, checked, &mut gradient);
                 let sum = wire::Sum {
                     assignment: order.assignment,
                     step: order.step,
@@ -206,8 +240,9 @@ impl World {
             }
             Task::Lease(lease, mut state) => {
                 let is_over = |state: &State| is_leaving || state.step >= lease.until_step;
-                if !is_over(&state) {
-                    self.trainer.step(&mut state).unwrap();
+                // A recall may or may not come before the step has begun.
+                if !is_over(&state) || self.random.below(2) == 0 {
+                    trainer.step(&mut state).unwrap();
                 }
                 let (assignment, is_last) = (lease.assignment, is_over(&state));
                 let progress = wire::Progress { assignment, step: state.step, compute_nanos };

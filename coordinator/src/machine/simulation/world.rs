@@ -1,46 +1,53 @@
-//! The simulated coordinator, its disk, the network and the clock.
+//! The simulated coordinator, the network and the clock.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use lockstep_common::{Data, Dataset, Job, Kernels, Purpose, Random, Recipe, Trainer};
-use lockstep_proto::{Inbox, Offer, Outbox, wire};
+use lockstep_common::{Job, Kernels, Purpose, Random, Tensor};
+use lockstep_proto::wire::{self, order, report};
+use lockstep_proto::{Inbox, Offer, Outbox};
 use tempfile::TempDir;
 
 use super::process::{Process, Wake};
+use super::shelf::Shelved;
 use crate::machine::*;
-use crate::{checkpoint, driver};
 
 pub struct World {
     pub now: Time,
-    pub job: Arc<Job>,
+    pub jobs: Vec<Shelved>,
     pub random: Random,
     pub processes: Vec<Process>,
     /// `None` while the coordinator is down.
     pub coordinator: Option<Coordinator>,
-    pub spread: Spread,
-    pub eval_every: Option<std::num::NonZeroU64>,
-    pub disk: Vec<Vec<u8>>,
     pub disk_full_until: Time,
-    /// The history and the fingerprint, once the job is done.
-    pub result: Option<(Vec<Epoch>, String)>,
     pub refusals: Vec<String>,
-    /// Tampers with the machine after each of its decisions.
-    pub bug: fn(&mut Machine),
-    pub trainer: Trainer,
+    /// Tampers with the cluster after each of its decisions.
+    pub bug: fn(&mut Cluster),
+    pub shared_memory: TempDir,
     queue: BTreeMap<(Time, u64), Happening>,
     /// Numbers the happenings and the connections.
     counter: u64,
-    shared_memory: TempDir,
 }
 
 pub struct Coordinator {
-    pub machine: Machine,
-    started: Time,
-    /// Each connection's process, and this side's ends.
-    connections: BTreeMap<WorkerId, (usize, Outbox, Inbox)>,
-    evaluated_at: Time,
+    pub cluster: Cluster,
+    pub started: Time,
+    /// Which of the world's jobs each run is of.
+    pub runs: BTreeMap<RunId, usize>,
+    /// When the last answer of each kind comes. They keep their order.
+    pub opened_at: Time,
+    pub evaluated_at: Time,
+    links: BTreeMap<WorkerId, Link>,
+}
+
+/// The coordinator's end of a connection.
+#[derive(Default)]
+struct Link {
+    process: usize,
+    outbox: Outbox,
+    inbox: Inbox,
+    offers: Vec<Offer>,
 }
 
 pub enum Happening {
@@ -51,7 +58,7 @@ pub enum Happening {
     Broken(WorkerId),
     /// For the coordinator that started at this time.
     Answer(Time, Event),
-    Write(Time, Checkpoint),
+    Write(Time, RunId, Checkpoint),
     /// For a process, if it still has this connection.
     Wake(usize, WorkerId, Wake),
 }
@@ -60,31 +67,22 @@ pub fn millis(count: u64) -> Duration {
     Duration::from_millis(count)
 }
 
-pub fn job(recipe: &str, samples: usize) -> Arc<Job> {
-    let data = Data { train: Dataset::synthetic(samples, 1), test: Dataset::synthetic(20, 2) };
-    Arc::new(Job::new(Recipe::parse(recipe, &[]).unwrap(), data, None).unwrap())
-}
-
 impl World {
     pub fn new(job: Arc<Job>, spread: Spread, seed: u64) -> Self {
         let mut world = Self {
             now: Time::ZERO,
+            jobs: Vec::new(),
             random: Random::new(seed, Purpose::Testing, 1, 0),
             processes: Vec::new(),
             coordinator: None,
-            spread,
-            eval_every: None,
-            disk: Vec::new(),
             disk_full_until: Time::ZERO,
-            result: None,
             refusals: Vec::new(),
             bug: |_| {},
-            trainer: job.trainer(Kernels::vector()),
+            shared_memory: tempfile::tempdir().unwrap(),
             queue: BTreeMap::new(),
             counter: 0,
-            shared_memory: tempfile::tempdir().unwrap(),
-            job,
         };
+        world.submit(job, spread);
         world.at(Time::ZERO, Happening::Start);
         world
     }
@@ -105,16 +103,17 @@ impl World {
     }
 
     pub fn status(&self) -> wire::Status {
-        self.coordinator.as_ref().unwrap().machine.status()
+        let Coordinator { cluster, started, .. } = self.coordinator.as_ref().unwrap();
+        cluster.status(self.now - *started)
     }
 
-    /// Ends early once the job is done.
+    /// Ends early once every job is done.
     pub fn run_for(&mut self, duration: Duration) {
         let end = self.now + duration;
-        while self.result.is_none() {
+        while self.jobs.iter().any(|job| job.result.is_none()) {
             let deadline = self.coordinator.as_ref().and_then(|coordinator| {
-                let Coordinator { machine, started, .. } = coordinator;
-                machine.next_deadline(self.now - *started).map(|deadline| *started + deadline)
+                let Coordinator { cluster, started, .. } = coordinator;
+                cluster.next_deadline(self.now - *started).map(|deadline| *started + deadline)
             });
             let next = self.queue.first_key_value().map(|((time, _), _)| *time);
             let Some(time) = deadline.into_iter().chain(next).min().filter(|&time| time <= end)
@@ -133,8 +132,8 @@ impl World {
     }
 
     pub fn tell(&mut self, event: Event) {
-        if let Some(Coordinator { machine, started, .. }) = &mut self.coordinator {
-            machine.handle(self.now - *started, event);
+        if let Some(Coordinator { cluster, started, .. }) = &mut self.coordinator {
+            cluster.handle(self.now - *started, event);
             self.act();
         }
     }
@@ -142,7 +141,7 @@ impl World {
     /// Takes the coordinator down, and has it restarted soon.
     pub fn crash(&mut self) {
         if let Some(coordinator) = self.coordinator.take() {
-            for (id, (process, ..)) in coordinator.connections {
+            for (id, Link { process, .. }) in coordinator.links {
                 self.send(process, id, Wake::Closed);
             }
             let restart = self.now + millis(1) + self.up_to(millis(1500));
@@ -160,25 +159,16 @@ impl World {
                     self.wake(process, id, wake);
                 }
             }
-            Happening::Report(id, report) => {
-                let connection = self.coordinator.as_mut().and_then(|c| c.connections.get_mut(&id));
-                let Some((_, _, inbox)) = connection else { return };
-                let most_lines = self.job.plan.state_lines();
-                if let Some((kind, tensor)) =
-                    inbox.receive(report.kind, report.chunk, most_lines).unwrap()
-                {
-                    self.tell(Event::Report(id, kind, tensor));
-                }
-            }
+            Happening::Report(id, report) => self.receive(id, report),
             Happening::Broken(id) => {
                 self.hang_up(id);
                 self.tell(Event::Left(id, "its connection broke".to_owned()));
             }
             Happening::Answer(asker, event) if started == Some(asker) => self.tell(event),
-            Happening::Write(asker, checkpoint) if started == Some(asker) => {
-                let result = self.write(&checkpoint);
+            Happening::Write(asker, run, checkpoint) if started == Some(asker) => {
+                let result = self.write(run, &checkpoint);
                 let time = self.now + self.up_to(millis(50));
-                self.at(time, Happening::Answer(asker, Event::Saved(result)));
+                self.at(time, Happening::Answer(asker, Event::Saved(run, result)));
             }
             Happening::Answer(..) | Happening::Write(..) => {}
             Happening::Wake(process, id, wake) => self.wake(process, id, wake),
@@ -186,23 +176,15 @@ impl World {
     }
 
     fn start(&mut self) {
-        let stored =
-            self.disk.iter().rev().find_map(|bytes| checkpoint::decode(&self.job, bytes).ok());
-        let from = stored
-            .unwrap_or_else(|| Checkpoint { state: self.job.first_state(), history: [].into() });
-        let (spread, kernels) = (self.spread, Kernels::vector());
-        let settings = Settings {
-            name: "simulated".to_owned(),
-            spread,
-            min_workers: 1,
-            workers_overlap: false,
-            eval_every: self.eval_every,
-            kernels,
-        };
-        let machine = Machine::new(self.job.clone(), settings, from, self.now.as_nanos() as u64);
-        let (started, connections) = (self.now, BTreeMap::new());
-        self.coordinator =
-            Some(Coordinator { machine, started, connections, evaluated_at: started });
+        let records = self.jobs.iter().map(Shelved::record).collect();
+        self.coordinator = Some(Coordinator {
+            cluster: Cluster::new(Kernels::vector(), records),
+            started: self.now,
+            runs: BTreeMap::new(),
+            opened_at: self.now,
+            evaluated_at: self.now,
+            links: BTreeMap::new(),
+        });
         self.act();
     }
 
@@ -214,76 +196,65 @@ impl World {
             }
             return;
         };
-        let (mut own_ends, mut its_ends) = Default::default();
-        if process.shares_memory {
-            let offer =
-                Offer::create(self.shared_memory.path(), self.job.plan.network.lines()).unwrap();
-            its_ends = Offer::accept(self.shared_memory.path(), &offer.message()).unwrap();
-            own_ends = offer.into_ends();
-        }
         self.counter += 1;
-        process.connect(self.counter, its_ends);
-        coordinator.connections.insert(self.counter, (index, own_ends.0, own_ends.1));
+        process.connect(self.counter);
+        coordinator.links.insert(self.counter, Link { process: index, ..Link::default() });
         let (name, cache_bytes) = (index.to_string(), process.cache_bytes);
         let profile = Profile { name, threads: 1, cache_bytes, transport: "simulated" };
         self.tell(Event::Joined(self.counter, profile));
     }
 
+    fn link(&mut self, id: WorkerId) -> Option<&mut Link> {
+        self.coordinator.as_mut()?.links.get_mut(&id)
+    }
+
+    fn receive(&mut self, id: WorkerId, report: wire::Report) {
+        let Some(link) = self.link(id) else { return };
+        match link.inbox.receive(report.kind, report.chunk, usize::MAX).unwrap() {
+            Some((report::Kind::Shared(_), _)) => {
+                (link.outbox, link.inbox) = link.offers.remove(0).into_ends()
+            }
+            Some((kind, tensor)) => self.tell(Event::Report(id, kind, tensor)),
+            None => {}
+        }
+    }
+
     fn hang_up(&mut self, id: WorkerId) {
-        if let Some((process, ..)) =
-            self.coordinator.as_mut().and_then(|c| c.connections.remove(&id))
-        {
-            self.send(process, id, Wake::Closed);
+        if let Some(link) = self.coordinator.as_mut().and_then(|c| c.links.remove(&id)) {
+            self.send(link.process, id, Wake::Closed);
         }
     }
 
     fn act(&mut self) {
-        let Some(Coordinator { machine, started, .. }) = &mut self.coordinator else { return };
-        let (started, actions) = (*started, machine.act(self.now - *started));
-        (self.bug)(machine);
+        let Some(Coordinator { cluster, started, .. }) = &mut self.coordinator else { return };
+        let (actions, has_stopped) = (cluster.act(self.now - *started), cluster.has_stopped());
+        (self.bug)(cluster);
         for action in actions {
-            let delay = self.up_to(millis(300));
-            let Some(coordinator) = &mut self.coordinator else { return };
             match action {
-                Action::Send(id, order, tensor) => {
-                    let (process, outbox, _) = &coordinator.connections[&id];
-                    let (process, payload) = (*process, outbox.copy(tensor));
-                    payload
-                        .into_orders(order)
-                        .for_each(|order| self.send(process, id, Wake::Order(order)));
+                Action::Send(id, order, tensor) => self.order(id, order, tensor),
+                Action::Fit(id, lines) => {
+                    let process = self.link(id).unwrap().process;
+                    if self.processes[process].shares_memory {
+                        let offer = Offer::create(self.shared_memory.path(), lines).unwrap();
+                        self.order(id, order::Kind::Share(offer.message()), Tensor::default());
+                        self.link(id).unwrap().offers.push(offer);
+                    }
                 }
                 Action::Dismiss(id, reason) => {
                     self.refusals.extend(reason);
                     self.hang_up(id);
                 }
-                Action::Evaluate { parameters, with_train } => {
-                    coordinator.evaluated_at = coordinator.evaluated_at.max(self.now) + delay;
-                    let time = coordinator.evaluated_at;
-                    let scores =
-                        driver::score(&self.job, Kernels::vector(), &parameters, with_train);
-                    self.at(time, Happening::Answer(started, Event::Evaluated(scores)));
-                }
-                Action::Save(checkpoint) => {
-                    self.at(self.now + delay, Happening::Write(started, checkpoint))
-                }
-                Action::Announce(Notice::Done { fingerprint, .. }) => {
-                    let last =
-                        checkpoint::decode(&self.job, self.disk.last().unwrap()).ok().unwrap();
-                    self.result = Some((last.history.into(), fingerprint));
-                }
-                Action::Announce(Notice::Failed(reason)) => panic!("{reason}"),
-                Action::Announce(Notice::Stopped { .. }) => self.crash(),
-                Action::Announce(Notice::Epoch(_) | Notice::Point { .. } | Notice::Declined) => {}
+                Action::Chore(run, chore) => self.perform(run, chore),
             }
+        }
+        if has_stopped {
+            self.crash();
         }
     }
 
-    fn write(&mut self, checkpoint: &Checkpoint) -> Result<Option<String>, String> {
-        if self.now < self.disk_full_until {
-            return Err("the disk is full".to_owned());
-        }
-        self.disk.push(checkpoint::encode(&self.job, checkpoint));
-        let is_end = checkpoint.state.step == self.job.plan.steps();
-        Ok(is_end.then(|| self.job.model(&checkpoint.state).fingerprint()))
+    fn order(&mut self, id: WorkerId, order: order::Kind, tensor: Tensor) {
+        let Link { process, outbox, .. } = self.link(id).unwrap();
+        let (process, payload) = (*process, outbox.copy(tensor));
+        payload.into_orders(order).for_each(|order| self.send(process, id, Wake::Order(order)));
     }
 }

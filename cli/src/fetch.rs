@@ -1,0 +1,130 @@
+//! `lockstep fetch`
+
+use std::io::{IsTerminal, Write};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use clap::Args;
+use lockstep_common::files::{self, Access};
+use lockstep_common::{Model, limits};
+use lockstep_coordinator::{MODEL, RESULTS};
+use lockstep_proto::{LATEST, Selection};
+
+use crate::flags::{Dial, STANDARD_STREAM};
+use crate::remote::Remote;
+use crate::{status, sweep, terminal};
+
+/// Copy a job's model, recipe, epochs and curves from the coordinator
+#[derive(Args)]
+#[command(after_help = "For a sweep they are the best job's, with sweep.csv and sweep.svg.\n\n\
+    Examples:\n  lockstep fetch latest --out best\n  \
+    lockstep fetch 3f9a --out - > model.safetensors\n  \
+    lockstep fetch latest --only sweep.csv --out -")]
+pub struct Fetch {
+    /// A job's or a sweep's id, its first four digits or more, or `latest`
+    #[arg(value_name = "JOB_ID")]
+    job: String,
+
+    /// A folder, or - to write the model to stdout
+    #[arg(long, value_name = "DIR")]
+    out: PathBuf,
+
+    /// Only the file of this name
+    #[arg(long, value_name = "NAME")]
+    only: Option<String>,
+
+    /// Replace files that have another content
+    #[arg(long)]
+    force: bool,
+
+    #[command(flatten)]
+    dial: Dial,
+}
+
+pub type File = (&'static str, Vec<u8>);
+
+impl Fetch {
+    pub async fn run(self) -> Result<()> {
+        let to_stdout = self.out == Path::new(STANDARD_STREAM);
+        let only = self.only.as_deref().or(to_stdout.then_some(MODEL));
+        let is_unreadable = to_stdout && only == Some(MODEL) && std::io::stdout().is_terminal();
+        ensure!(
+            !is_unreadable,
+            "a model is not for a terminal; add `> model.safetensors`, and give `docker compose exec` the flag -T"
+        );
+
+        let mut remote = Remote::new(&self.dial).await?;
+        let status = remote.status().await?;
+        let selection = status.select(&self.job)?;
+        let found = results(&mut remote, &selection, only).await?;
+        if to_stdout {
+            return Ok(std::io::stdout().write_all(&found[0].1)?);
+        }
+        save(&found, &self.out, self.force)?;
+        terminal::print(&listing(&found, &self.out))
+    }
+}
+
+/// The files of the job, or of the sweep's best job and of the sweep itself. There is at least one.
+pub async fn results(
+    remote: &mut Remote,
+    selection: &Selection<'_>,
+    only: Option<&str>,
+) -> Result<Vec<File>> {
+    let is_wanted = |name: &str| only.is_none_or(|only| only == name);
+    let mut found = if selection.is_sweep() { sweep::files(selection)?.into() } else { Vec::new() };
+    let known: Vec<_> = RESULTS.into_iter().chain(found.iter().map(|(name, _)| *name)).collect();
+    found.retain(|(name, _)| is_wanted(name));
+    if RESULTS.into_iter().any(is_wanted) {
+        let job = best(selection)?;
+        for name in RESULTS.into_iter().filter(|name| is_wanted(name)) {
+            found.push((name, remote.file(job, name).await?));
+        }
+    }
+    ensure!(!found.is_empty(), "there is no such file, only {}", known.join(", "));
+    Ok(found)
+}
+
+/// Writes nothing if that would replace a file with another content, unless by `force`.
+pub fn save(found: &[File], folder: &Path, force: bool) -> Result<()> {
+    for (name, bytes) in found {
+        let path = folder.join(name);
+        let is_same = || files::read(&path, limits::MODEL_BYTES).is_ok_and(|old| old == *bytes);
+        ensure!(
+            force || !path.exists() || is_same(),
+            "{} exists, with another content; move it away, or name another folder",
+            path.display()
+        );
+    }
+    files::create_folder(folder, Access::Usual)?;
+    found
+        .iter()
+        .try_for_each(|(name, bytes)| files::write(&folder.join(name), bytes, Access::Usual))
+}
+
+pub fn listing(found: &[File], folder: &Path) -> String {
+    let names: Vec<_> = found.iter().map(|(name, _)| *name).collect();
+    format!("in {}: {}", folder.display(), names.join(", "))
+}
+
+/// A model's file, or else a coordinator's job of that name.
+pub async fn model(name: &Path, dial: &Dial) -> Result<Model> {
+    let is_id = |name: &&str| *name == LATEST || name.bytes().all(|byte| byte.is_ascii_hexdigit());
+    let Some(id) = name.to_str().filter(is_id).filter(|_| !name.is_file()) else {
+        return Model::load(name);
+    };
+    let mut remote = Remote::new(dial).await.with_context(|| format!("there is no file {id}"))?;
+    let status = remote.status().await?;
+    Model::decode(&remote.file(best(&status.select(id)?)?, MODEL).await?)
+}
+
+/// Says which it is, if there was a choice.
+fn best<'a>(selection: &Selection<'a>) -> Result<&'a str> {
+    let best = selection.best()?;
+    if selection.is_sweep() {
+        let is_over = selection.jobs.iter().all(|job| job.has_ended());
+        let when = if is_over { "" } else { " so far" };
+        terminal::note(&format!("the best job{when} is {} ({})", best.id, status::title(best)));
+    }
+    Ok(&best.id)
+}

@@ -1,0 +1,100 @@
+// The tables: workers and their shards, a step's time, joins and losses, and all the jobs.
+
+import { chip, count, duration, element, percent, plural, precise, show, table, title } from "./view.js";
+
+const STEP_PARTS = ["compute", "transfer", "update", "waiting"];
+const EVENTS_SHOWN = 20;
+
+const cell = (...children) => element("td", {}, ...children);
+const figure = (text) => element("td", { class: "figure" }, text);
+const nothing = (text) => element("p", { class: "muted" }, text);
+
+export function showSummary({ jobs, workers }) {
+  const running = jobs.filter((job) => job.state === "running").length;
+  const connected = workers.filter((worker) => worker.state !== "lost").length;
+  show("summary", `${plural(connected, "worker")} · ${plural(running, "job")} running`);
+}
+
+export function showWorkers({ workers }) {
+  // A running job's shards all have an owner.
+  const shardsOf = new Map();
+  for (const { job, shards } of workers) shardsOf.set(job, (shardsOf.get(job) ?? 0) + shards.length);
+  const row = ({ name, state, job, shards, reason, samples_per_second, threads, transport }) =>
+    element("tr", { "data-state": state },
+      element("td", { title: `${plural(threads, "thread")}, over ${transport}` }, name),
+      cell(chip(state)),
+      cell(shards.length > 0 ? strip(shards, shardsOf.get(job)) : element("span", { class: "muted" }, reason)),
+      cell(element("code", {}, job.slice(0, 6))),
+      figure(count(samples_per_second)),
+    );
+  const header = ["Name", "State", "Shards", "Job", "Samples/s"];
+  show("workers", workers.length > 0 ? table(header, workers.map(row)) : nothing("No worker has joined."));
+}
+
+export function showStep(job) {
+  if (!job?.step_seconds) return show("step");
+  const seconds = STEP_PARTS.map((part) => job.step_seconds[part]);
+  const sum = (values) => values.reduce((total, value) => total + value, 0);
+  const share = (value) => `${(100 * value) / sum(seconds)}%`;
+  const millis = (value) => `${(1000 * value).toFixed(2)} ms`;
+  show("step",
+    element("h3", {}, "Where a step's time goes ", element("small", {}, `${millis(sum(seconds))} in all`)),
+    element("svg", { class: "bar", width: "100%", height: 14 }, seconds.map((value, part) =>
+      element("rect", { class: `colour-${part}`, x: share(sum(seconds.slice(0, part))), width: share(value), height: 14 }))),
+    element("div", { class: "legend" }, seconds.map((value, part) =>
+      element("span", { class: `key colour-${part}` }, `${STEP_PARTS[part]} ${millis(value)}`))),
+  );
+}
+
+export function showEvents({ events }) {
+  const item = ({ worker, kind, reason, seconds_ago }) =>
+    element("li", { class: `key mark ${kind}` },
+      element("span", {}, `${worker} ${kind === "lost" ? "is lost" : kind}`, element("small", {}, reason)),
+      element("small", {}, `${duration(seconds_ago)} ago`),
+    );
+  const items = events.slice(-EVENTS_SHOWN).reverse().map(item);
+  show("events", items.length > 0 ? element("ul", {}, items) : nothing("None since the coordinator started."));
+}
+
+// `inView` are the jobs whose curves are drawn, the chosen one first.
+export function showJobs({ jobs }, inView) {
+  const sweeps = new Set(jobs.flatMap((job) => job.sweeps.slice(-1).map((point) => point.sweep)));
+  const winners = new Set([...sweeps].map((sweep) => best(members(jobs, sweep))));
+  const row = (job) => {
+    const colour = inView.indexOf(job);
+    const tick = { class: `tick colour-${colour}`, "data-compare": job.id, "aria-pressed": `${colour >= 0}`, "aria-label": "Compare" };
+    return element("tr", { class: colour === 0 && "chosen", "data-state": job.state },
+      cell(element("button", tick)),
+      cell(element("button", { class: "link", "data-choose": job.id }, title(job)), winners.has(job) && chip("best")),
+      element("td", { title: job.reason }, chip(job.state)),
+      figure(percent(job.validation_accuracy)),
+      figure(percent(job.test_accuracy)),
+      figure(precise(job.loss)),
+      cell(element("progress", { value: job.step, max: job.steps, "aria-label": "Steps done" })),
+      cell(element("code", {}, job.id)),
+      cell(element("code", {}, job.fingerprint)),
+    );
+  };
+  const header = ["", "Recipe", "State", "Validation", "Test", "Loss", "Progress", "Id", "Fingerprint"];
+  show("jobs", table(header, jobs.map(row)));
+}
+
+// The jobs of a sweep, or the job of this id.
+export function members(jobs, id) {
+  return jobs.filter((job) => job.id === id || job.sweeps.some((point) => point.sweep === id));
+}
+
+// Of those that are done, by validation accuracy and never by the test set.
+export function best(jobs) {
+  const done = jobs.filter((job) => job.state === "done");
+  return done.sort((a, b) => b.validation_accuracy - a.validation_accuracy)[0];
+}
+
+// All of a job's shards, with this worker's filled in.
+function strip(shards, total) {
+  const gap = total <= 32 ? 0.12 : 0;
+  const box = (shard) => element("rect", { class: shards.includes(shard) && "own", x: shard, width: 1 - gap, height: 1 });
+  const boxes = total <= 32 ? [...Array(total).keys()] : shards;
+  const frame = { class: "strip", viewBox: `0 0 ${total} 1`, preserveAspectRatio: "none", role: "img" };
+  return element("svg", frame, element("title", {}, `${shards.length} of ${plural(total, "shard")}`), boxes.map(box));
+}

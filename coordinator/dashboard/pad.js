@@ -1,0 +1,110 @@
+// The pad: sends a drawing or a picture to the model, and shows what that makes of it.
+
+import { json } from "./api.js";
+import { byId, element, picture } from "./view.js";
+
+const CLASSES_SHOWN = 10;
+// A tenth of a digit's height, as in MNIST.
+const PEN_WIDTH = 20;
+
+const canvas = byId("pad");
+const pen = canvas.getContext("2d");
+let job = null;
+// What the pad holds, and a count of the questions, by which a late answer is known.
+let content = null;
+let questions = 0;
+let lastPoint = null;
+
+// What is on the pad goes to the new model too.
+export function setPadJob(id) {
+  job = id;
+  ask();
+}
+
+async function ask() {
+  const question = ++questions;
+  const answer = !content
+    ? [element("p", { class: "muted" }, "The probabilities appear here.")]
+    : await json(`predict?job=${job}`, { method: "POST", body: content }).then(describe, (error) => [
+        element("p", { class: "bad" }, error.message),
+      ]);
+  if (question === questions) byId("prediction").replaceChildren(...answer);
+}
+
+function describe({ label, classes, probabilities, image, shape }) {
+  const likeliest = [...classes.keys()].sort((a, b) => probabilities[b] - probabilities[a]);
+  const row = (index) =>
+    element("li", { class: classes[index] === `${label}` && "top" },
+      element("span", {}, classes[index]),
+      element("progress", { value: probabilities[index] }),
+      element("span", {}, `${(100 * probabilities[index]).toFixed(1)}%`),
+    );
+  return [
+    element("div", { class: "verdict" },
+      element("strong", { id: "label" }, `${label}`),
+      element("figure", {}, picture(image, shape), element("figcaption", {}, "what it saw")),
+    ),
+    element("ul", {}, likeliest.slice(0, CLASSES_SHOWN).sort((a, b) => a - b).map(row)),
+  ];
+}
+
+function wipe() {
+  pen.fillRect(0, 0, canvas.width, canvas.height);
+}
+
+function drawTo(event) {
+  const zoom = canvas.width / canvas.clientWidth;
+  const point = [event.offsetX * zoom, event.offsetY * zoom];
+  pen.beginPath();
+  pen.moveTo(...(lastPoint ?? point));
+  pen.lineTo(...point);
+  pen.stroke();
+  lastPoint = point;
+}
+
+// The file itself is sent, so that the answer is the one that `lockstep predict` gives.
+async function take(file) {
+  if (!file) return;
+  content = file;
+  wipe();
+  ask();
+  const bitmap = await createImageBitmap(file).catch(() => null);
+  if (!bitmap || content !== file) return;
+  const zoom = canvas.width / Math.max(bitmap.width, bitmap.height);
+  const [width, height] = [bitmap.width * zoom, bitmap.height * zoom];
+  pen.drawImage(bitmap, (canvas.width - width) / 2, (canvas.height - height) / 2, width, height);
+}
+
+Object.assign(pen, { fillStyle: "#000", strokeStyle: "#fff", lineWidth: PEN_WIDTH, lineCap: "round" });
+wipe();
+
+canvas.onpointerdown = (event) => {
+  if (content instanceof File) wipe();
+  canvas.setPointerCapture(event.pointerId);
+  drawTo(event);
+};
+canvas.onpointermove = (event) => {
+  if (lastPoint) drawTo(event);
+};
+canvas.onlostpointercapture = () => {
+  lastPoint = null;
+  canvas.toBlob((drawing) => {
+    content = drawing;
+    ask();
+  });
+};
+byId("clear").onclick = () => {
+  content = null;
+  wipe();
+  ask();
+};
+byId("choose").onclick = () => byId("picture").click();
+byId("picture").onchange = ({ target }) => {
+  take(target.files[0]);
+  target.value = "";
+};
+byId("model").ondragover = (event) => event.preventDefault();
+byId("model").ondrop = (event) => {
+  event.preventDefault();
+  take(event.dataTransfer.files[0]);
+};
