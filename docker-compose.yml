@@ -12,27 +12,29 @@ x-service: &service
 services:
   coordinator:
     <<: *service
-    # A shell adds the flags for the user's own files, since Compose 1.29 has no "if set".
+    # A shell adds the flags for the user's own files, since Compose 1.29 has no "if set". The status
+    # does without the token only while the ports are published on loopback alone.
     entrypoint:
       - sh
       - -c
-      - exec lockstep coordinator $${RECIPE_FILE:+/own/recipe.toml} $${DATA:+--data /own/data} "$$@"
+      - |
+        [ "$$OPEN_TO" ] || export LOCKSTEP_OPEN_STATUS=true
+        exec lockstep coordinator $${RECIPE_FILE:+/own/recipe.toml} $${DATA:+--data /own/data} "$$@"
       - sh
     command: ${RECIPE:-} ${JOB_FLAGS:-} --spread ${SPREAD:-all}
     environment:
       RECIPE_FILE: ${RECIPE_FILE:-}
       DATA: ${DATA:-}
+      OPEN_TO: ${OPEN_TO:-}
       LOCKSTEP_CACHE: /state/downloads
       LOCKSTEP_LISTEN: 0.0.0.0:7420
       LOCKSTEP_HTTP: 0.0.0.0:7421
-      # Safe only because the ports below are published on loopback alone.
-      LOCKSTEP_OPEN_STATUS: "true"
       LOCKSTEP_PUBLISH_TOKEN: /token/token
       # For `docker compose exec coordinator lockstep ...`.
       LOCKSTEP_TOKEN_FILE: /token/token
       LOCKSTEP_SHARED_MEMORY: /shared-memory
     ports:
-      - 127.0.0.1:7420:7420
+      - ${OPEN_TO:-127.0.0.1}:7420:7420
       - 127.0.0.1:7421:7421
     volumes:
       - ${RECIPE_FILE:-./recipes}:/own/recipe.toml:ro

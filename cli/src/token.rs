@@ -17,6 +17,10 @@ pub struct Token {
     #[arg(long, env = "LOCKSTEP_STATE", value_name = "DIR", default_value = flags::STATE_FOLDER)]
     state: PathBuf,
 
+    /// Make the credentials if the folder has none, as a coordinator's first start would
+    #[arg(long)]
+    create: bool,
+
     /// Revoke the token and print a new one. A running coordinator follows within a second
     #[arg(long)]
     rotate: bool,
@@ -24,6 +28,9 @@ pub struct Token {
 
 impl Token {
     pub fn run(self) -> Result<()> {
+        if self.create {
+            Credentials::open(&self.state)?;
+        }
         terminal::print(Credentials::stored_token(&self.state, self.rotate)?.reveal())
     }
 }

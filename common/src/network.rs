@@ -118,6 +118,10 @@ impl Network {
         self.tiles.last().map_or(0, |tile| tile.lines().end)
     }
 
+    pub fn bytes(&self) -> usize {
+        self.lines() * Line::BYTES
+    }
+
     pub fn pack(&self, plain: &[f32]) -> Vec<Line> {
         assert_eq!(plain.len(), self.parameters());
         let mut packed = vec![Line::ZERO; self.lines()];

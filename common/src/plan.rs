@@ -151,6 +151,11 @@ impl Plan {
         if self.has_local_steps() { self.network.lines() } else { self.optimizer_lines() }
     }
 
+    /// How many times the model's size that is.
+    pub fn state_tensors(&self) -> usize {
+        self.state_lines() / self.network.lines()
+    }
+
     /// A first guess at whether two workers would finish a round sooner than one. They must save
     /// more than a round trip costs, and more than it costs to move the parameters.
     pub fn is_worth_splitting(&self) -> bool {

@@ -43,7 +43,7 @@ impl Credentials {
     }
 
     /// Those of a state folder, which are made if it has none.
-    pub(crate) fn open(state: &Path) -> Result<Self> {
+    pub fn open(state: &Path) -> Result<Self> {
         let folder = state.join(FOLDER);
         let (key_file, token_file) = (folder.join(KEY_FILE), folder.join(TOKEN_FILE));
         if !token_file.exists() {

@@ -15,9 +15,7 @@ use tonic::{Code, Status, Streaming};
 use tracing::warn;
 
 use crate::driver::{Handle, Input};
-use crate::machine::{Event, Profile, WorkerId};
-
-pub(crate) const OVER_GRPC: &str = "grpc";
+use crate::machine::{Event, OVER_GRPC, Profile, WorkerId};
 
 const GREETING_TIMEOUT: Duration = Duration::from_secs(10);
 

@@ -9,6 +9,7 @@ use std::time::Duration;
 use lockstep_common::{Node, Plan, Tensor};
 use lockstep_proto::wire::{self, order};
 
+use super::forecast::Forecast;
 use super::worker::{Assignment, Work, Worker};
 use super::{Action, Machine, Spread, Time, WorkerId};
 
@@ -18,6 +19,8 @@ const LEASE_PATIENCE: Duration = Duration::from_millis(500);
 
 impl Machine {
     pub(super) fn place(&mut self, now: Time) {
+        let (plan, workers, typical) = (&self.job.plan, &self.workers, &self.typical_speed);
+        self.team.heed(now, Forecast { plan, workers, typical });
         if self.placement.update(now, self.team.choose(&self.workers), &self.workers) {
             let reachable = self.workers.iter().filter(|(_, worker)| !worker.is_lost);
             let lists = reachable.map(|(&id, _)| (id, self.placement.to_hold(id, &self.workers)));
@@ -97,8 +100,7 @@ impl Machine {
         for id in open.iter().flatten().copied().filter(is_free).collect::<BTreeSet<_>>() {
             let (plan, state) = (&self.job.plan, self.ledger.state());
             let nodes = Node::root(plan.shards()).cover(&|shard| open[shard as usize] == Some(id));
-            let shards = nodes.iter().flat_map(|node| node.shards());
-            let samples = shards.map(|shard| plan.items(state.step, shard).len()).sum();
+            let samples = nodes.iter().map(|&node| plan.round_samples(state.step, node)).sum();
             let compute = wire::Compute {
                 assignment: self.workers[&id].next_assignment,
                 job: self.job.id.clone(),
@@ -139,10 +141,9 @@ impl Machine {
     }
 }
 
-/// Between two reports of a lease lie at most a step and the transfer of a state.
+/// Between two reports of a lease lie at most a round and the transfer of a state.
 pub(super) fn lease_patience(plan: &Plan, worker: &Worker) -> Duration {
-    let tensors = plan.state_lines() / plan.network.lines();
-    worker.speed.patience(plan.positions(0).len(), tensors, LEASE_PATIENCE)
+    worker.speed.patience(plan.most_round_samples(), plan.state_tensors(), LEASE_PATIENCE)
 }
 
 fn void(id: WorkerId, worker: &mut Worker) -> Option<Action> {

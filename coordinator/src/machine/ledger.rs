@@ -153,12 +153,17 @@ impl Ledger {
         let scored = self.last_epoch().map_or(0, |last| last.epoch);
         // A lease ends at each point of the curve, which is how that state comes back.
         let point = self.eval_every.map_or(u64::MAX, |every| {
-            let is_behind = self.unscored.len() as u64 >= EPOCHS_AHEAD;
-            (self.state.step + u64::from(!is_behind))
-                .checked_next_multiple_of(every.get())
-                .unwrap_or(u64::MAX)
+            match self.unscored.len() as u64 >= EPOCHS_AHEAD && self.is_at_point() {
+                true => self.state.step,
+                false => {
+                    (self.state.step + 1).checked_next_multiple_of(every.get()).unwrap_or(u64::MAX)
+                }
+            }
         });
-        self.plan.steps().min(point).min((scored + EPOCHS_AHEAD) * self.plan.steps_per_epoch())
+        let horizon =
+            self.plan.steps().min(point).min((scored + EPOCHS_AHEAD) * self.plan.steps_per_epoch());
+        // There is no state inside a round.
+        horizon.checked_sub(1).map_or(0, |last| self.plan.round(last).end)
     }
 
     pub fn apply(&mut self, kernels: Kernels, sums: &[Sum]) {
@@ -197,7 +202,7 @@ impl Ledger {
             train_seconds: times.total.as_secs_f64(),
             longest_stall_seconds: times.longest_stall.as_secs_f64(),
         });
-        let with_train = self.eval_every.is_some_and(|every| step % every == 0);
+        let with_train = self.is_at_point();
         (self.diverged.is_none() && (epoch.is_some() || with_train)).then(|| {
             self.unscored.push_back((step, epoch));
             Chore::Evaluate { parameters: self.state.parameters(&self.plan), with_train }
@@ -275,6 +280,14 @@ impl Ledger {
 
     pub fn next_deadline(&self) -> Option<Time> {
         self.is_unsaved().then_some(self.save_at)
+    }
+
+    /// Whether the last round has reached a multiple of `eval_every`.
+    fn is_at_point(&self) -> bool {
+        let round = self.state.step.checked_sub(1).map(|last| self.plan.round(last));
+        round
+            .zip(self.eval_every)
+            .is_some_and(|(round, every)| round.start / every < round.end / every)
     }
 
     /// A finished job is saved even if its checkpoint is there, to make sure of the model's file.

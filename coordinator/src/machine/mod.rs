@@ -5,6 +5,7 @@
 
 mod cluster;
 mod dispatch;
+mod forecast;
 mod ledger;
 mod meter;
 mod placement;
@@ -30,7 +31,7 @@ pub use cluster::{Cluster, Event, RunId};
 pub use ledger::{Checkpoint, Epoch, Notice, Scores};
 pub use record::{Outcome, Progress, Record, Ticket, Wish};
 pub use team::Spread;
-pub use worker::{Profile, WorkerId};
+pub use worker::{OVER_GRPC, Profile, WorkerId};
 
 use ledger::Ledger;
 use meter::Meter;
@@ -134,7 +135,8 @@ impl Machine {
 
     fn admit(&mut self, now: Time, id: WorkerId, worker: Worker) {
         self.actions.push(Action::Fit(id, self.job.plan.network.lines()));
-        self.workers.insert(id, worker.for_another_job(self.typical_speed.as_guess(), now));
+        self.workers
+            .insert(id, worker.for_another_job(&self.job.plan, self.typical_speed.as_guess(), now));
         self.team.admit(now, id);
         self.placement.expect_newcomer();
     }

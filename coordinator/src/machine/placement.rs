@@ -43,7 +43,7 @@ impl Placement {
             shares: Vec::new(),
             review_at: Time::ZERO,
             has_newcomer: false,
-            samples_per_shard: plan.positions(0).len() as f64 / f64::from(plan.shards()),
+            samples_per_shard: plan.most_round_samples() as f64 / f64::from(plan.shards()),
             shard_bytes: plan.shard_bytes(0) as u64,
         }
     }

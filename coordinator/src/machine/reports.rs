@@ -4,7 +4,7 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use lockstep_common::{Diverged, Sum, Tensor};
+use lockstep_common::{Diverged, Node, Sum, Tensor};
 use lockstep_proto::wire::{self, report::Kind};
 
 use super::dispatch::lease_patience;
@@ -23,11 +23,7 @@ impl Machine {
         let worker = connected(&mut self.workers, id);
         match report {
             Kind::Held(held) => {
-                worker.loaded_at = now;
-                if held.version == worker.hold.version {
-                    let is_ordered = |shard: &u32| worker.hold.shards.contains(shard);
-                    worker.held = held.shards.into_iter().filter(is_ordered).collect();
-                }
+                worker.has_loaded(now, held, &self.job.plan);
                 Ok(())
             }
             Kind::Sum(sum) => self.receive_sum(now, id, sum, tensor),
@@ -85,11 +81,12 @@ impl Machine {
 
         self.sums.push(Sum { node, loss: sum.loss, gradient });
         if self.sums.iter().map(|sum| sum.node.count()).sum::<u32>() == plan.shards() {
-            let samples = plan.positions(sum.step).len() as u64;
+            let steps = plan.round(sum.step).count() as u64;
+            let samples = plan.round_samples(sum.step, Node::root(plan.shards())) as u64;
             self.sums.sort_by_key(|sum| sum.node);
             self.ledger.apply(self.kernels, &self.sums);
             self.sums.clear();
-            self.measure(now, Advance { steps: 1, samples, compute, transfer });
+            self.measure(now, Advance { steps, samples, compute, transfer });
             self.chores.extend(self.ledger.evaluation(|| self.meter.end_epoch(now)));
         }
         Ok(())
@@ -130,7 +127,7 @@ impl Machine {
         let Assignment { step, since, is_void, .. } = *lease(worker, snapshot.assignment)?;
         let state = snapshot.totals.unwrap_or_default().with_values(values, plan)?;
         ensure!(state.step == step, "a lease at step {step} sent the state of step {}", state.step);
-        let tensors = (plan.state_lines() / plan.network.lines()) as u64;
+        let tensors = plan.state_tensors() as u64;
         for speed in [&mut worker.speed, &mut self.typical_speed] {
             speed.seconds_per_tensor.record(now - since, tensors);
         }

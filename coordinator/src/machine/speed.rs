@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use lockstep_common::{Line, Plan};
+use lockstep_common::Plan;
 
 /// Enough that a few hiccups do not move the median.
 const KEPT: usize = 9;
@@ -27,7 +27,7 @@ impl Speed {
     pub fn guess(plan: &Plan) -> Self {
         Self {
             seconds_per_sample: Recent::guess(plan.network.parameters() as f64 / 2e9),
-            seconds_per_tensor: Recent::guess((plan.network.lines() * Line::BYTES) as f64 / 1e8),
+            seconds_per_tensor: Recent::guess(plan.network.bytes() as f64 / 1e8),
         }
     }
 
@@ -65,6 +65,11 @@ impl Recent {
             self.values.push_back(time.as_secs_f64() / count as f64);
             self.median = median(self.values.iter().copied());
         }
+    }
+
+    /// A better guess, unless it has been measured.
+    pub fn expect(&mut self, seconds: f64) {
+        self.median = self.measured().unwrap_or(seconds);
     }
 
     pub fn measured(&self) -> Option<f64> {

@@ -9,6 +9,7 @@ use lockstep_common::Plan;
 use serde::{Deserialize, Serialize};
 use tracing::info;
 
+use super::forecast::Forecast;
 use super::speed::median;
 use super::{Settings, Time, WorkerId, Workers};
 
@@ -37,6 +38,7 @@ pub enum Spread {
 pub(super) struct Team {
     holds_trials: bool,
     shards: usize,
+    round_samples: f64,
     /// The team is the first `size` of these that are usable.
     ranking: Vec<WorkerId>,
     size: usize,
@@ -44,6 +46,8 @@ pub(super) struct Team {
     /// The challengers that have lost to this team.
     beaten: Vec<Vec<WorkerId>>,
     rest_until: Time,
+    /// The job's start, or the end of the last trial that was lost.
+    saving_since: Option<Time>,
     /// When each measurement of the present members came, and its seconds per sample.
     paces: Vec<(Time, f64)>,
 }
@@ -51,6 +55,8 @@ pub(super) struct Team {
 struct Trial {
     members: Vec<WorkerId>,
     pace_to_beat: f64,
+    /// Its members have loaded their shards and been measured.
+    has_begun: bool,
 }
 
 impl Team {
@@ -59,6 +65,7 @@ impl Team {
         Self {
             holds_trials: spread == Spread::Auto && !settings.workers_overlap,
             shards,
+            round_samples: plan.most_round_samples() as f64,
             ranking: Vec::new(),
             size: match spread {
                 Spread::Auto => {
@@ -69,6 +76,7 @@ impl Team {
             trial: None,
             beaten: Vec::new(),
             rest_until: Time::ZERO,
+            saving_since: None,
             paces: Vec::new(),
         }
     }
@@ -115,12 +123,31 @@ impl Team {
         }
     }
 
+    /// Keeps slow links out of the team, and calls off a trial that the job cannot yet afford.
+    pub fn heed(&mut self, now: Time, forecast: Forecast) {
+        if !self.holds_trials {
+            return;
+        }
+        let (workers, saving_since) = (forecast.workers, *self.saving_since.get_or_insert(now));
+        let team: Vec<_> = self.usable(workers).take(self.size).collect();
+        if let Some(id) = forecast.drag(&team) {
+            self.demote(id);
+            self.size = team.len() - 1;
+        }
+        let is_too_dear = |trial: &mut Trial| {
+            let seconds = forecast.trial_seconds(&team, &trial.members, FEWEST_MEASUREMENTS);
+            !trial.has_begun && REST_PER_LOSS * seconds > (now - saving_since).as_secs_f64()
+        };
+        self.beaten.extend(self.trial.take_if(is_too_dear).map(|trial| trial.members));
+    }
+
     /// Takes a measurement of the chosen members, in seconds per sample.
     pub fn observe(&mut self, now: Time, pace: f64, workers: &Workers) {
         if !self.holds_trials || now + WINDOW < self.rest_until {
             return;
         }
         self.paces.push((now, pace));
+        self.trial.iter_mut().for_each(|trial| trial.has_begun = true);
         let (count, elapsed) = (self.paces.len(), now - self.paces[0].0);
         // Looking only now and then keeps the medians cheap.
         if count < FEWEST_MEASUREMENTS || (elapsed < WINDOW && !count.is_power_of_two()) {
@@ -140,7 +167,9 @@ impl Team {
     fn begin_trial(&mut self, now: Time, pace_to_beat: f64, workers: &Workers) {
         let mut members: Vec<_> = self.usable(workers).collect();
         let others = members.split_off(self.size.min(members.len()));
-        let seconds = |id: &WorkerId| workers[id].speed.seconds(1.0, 0);
+        let share = self.round_samples / members.len().max(1) as f64;
+        let seconds =
+            |id: &WorkerId| workers[id].speed.seconds(share, 0) + 2.0 * workers[id].link_seconds();
         members.sort_by(|a, b| seconds(a).total_cmp(&seconds(b)));
         let size = members.len();
         let room = others.len().min(self.shards - size);
@@ -159,7 +188,7 @@ impl Team {
             challenger
         });
         match challengers.find(|challenger| !self.beaten.contains(challenger)) {
-            Some(members) => self.trial = Some(Trial { members, pace_to_beat }),
+            Some(members) => self.trial = Some(Trial { members, pace_to_beat, has_begun: false }),
             None => {
                 // Another outsider gets its chance in the next round.
                 others.first().into_iter().for_each(|&id| self.demote(id));
@@ -170,7 +199,7 @@ impl Team {
     }
 
     fn judge(&mut self, now: Time, trial: Trial, pace: f64, elapsed: Duration) {
-        let Trial { members, pace_to_beat } = trial;
+        let Trial { members, pace_to_beat, .. } = trial;
         if pace < WIN * pace_to_beat {
             let gain = 100.0 * (1.0 - pace / pace_to_beat);
             info!(
@@ -183,6 +212,7 @@ impl Team {
             self.rest_until = now + SHORTEST_REST;
         } else {
             let loss = elapsed.mul_f64((1.0 - pace_to_beat / pace).max(0.0));
+            self.saving_since = Some(now);
             self.beaten.push(members);
             self.rest_until = now + SHORTEST_REST.max(loss.mul_f64(REST_PER_LOSS));
         }

@@ -16,6 +16,9 @@ pub type WorkerId = u64;
 const LOADING_PATIENCE: Duration = Duration::from_secs(2);
 const SLOWEST_BYTES_PER_SECOND: f64 = 1e6;
 
+/// The transport of a worker that shares no memory with the coordinator.
+pub const OVER_GRPC: &str = "grpc";
+
 pub struct Profile {
     /// Safe to print.
     pub name: String,
@@ -40,6 +43,10 @@ pub(super) struct Worker {
     pub held: BTreeSet<u32>,
     /// When it last got further with loading, or was asked to.
     pub loaded_at: Time,
+    /// The version of its last `Held`, and the number of shards in that.
+    shards_reported: Option<(u64, usize)>,
+    /// The best that it has done in fetching a shard.
+    seconds_per_byte: Option<f64>,
 }
 
 pub(super) struct Assignment {
@@ -72,14 +79,26 @@ impl Worker {
             hold: wire::Hold::default(),
             held: BTreeSet::new(),
             loaded_at: Time::ZERO,
+            shards_reported: None,
+            seconds_per_byte: None,
         }
     }
 
     /// The counters go on, so that no report about the last job is taken for one about this.
-    pub fn for_another_job(self, speed: Speed, now: Time) -> Self {
-        let Self { profile, samples, next_assignment, .. } = self;
+    pub fn for_another_job(self, plan: &Plan, speed: Speed, now: Time) -> Self {
+        let Self { profile, samples, next_assignment, seconds_per_byte, .. } = self;
         let hold = wire::Hold { version: self.hold.version, ..wire::Hold::default() };
-        Self { speed, samples, next_assignment, hold, loaded_at: now, ..Self::new(profile) }
+        let mut worker = Self {
+            speed,
+            samples,
+            next_assignment,
+            hold,
+            loaded_at: now,
+            seconds_per_byte,
+            ..Self::new(profile)
+        };
+        worker.expect_link(plan);
+        worker
     }
 
     pub fn is_usable(&self) -> bool {
@@ -93,6 +112,42 @@ impl Worker {
                 let transfer = plan.shard_bytes(0) as f64 / SLOWEST_BYTES_PER_SECOND;
                 self.loaded_at + LOADING_PATIENCE + Duration::from_secs_f64(transfer)
             }),
+        }
+    }
+
+    pub fn has_loaded(&mut self, now: Time, held: wire::Held, plan: &Plan) {
+        let took = now - std::mem::replace(&mut self.loaded_at, now);
+        // The time for one more shard shows how good its link is, before any step waits for it.
+        let before = self.shards_reported.replace((held.version, held.shards.len()));
+        if before.is_some_and(|(version, count)| {
+            (version, count + 1) == (held.version, held.shards.len())
+        }) {
+            // A small shard's time is mostly delay, which a larger tensor would not multiply.
+            let seconds = took.as_secs_f64() / plan.shard_bytes(0).max(plan.network.bytes()) as f64;
+            self.seconds_per_byte = Some(self.seconds_per_byte.unwrap_or(seconds).min(seconds));
+            self.expect_link(plan);
+        }
+        if held.version == self.hold.version {
+            self.held =
+                held.shards.into_iter().filter(|shard| self.hold.shards.contains(shard)).collect();
+        }
+    }
+
+    /// To move one tensor of the model's size over a network. 0 for all that is known to cost less.
+    pub fn link_seconds(&self) -> f64 {
+        let is_known =
+            self.seconds_per_byte.is_some() || self.speed.seconds_per_tensor.measured().is_some();
+        if is_known && self.profile.transport == OVER_GRPC {
+            self.speed.seconds(0.0, 1)
+        } else {
+            0.0
+        }
+    }
+
+    fn expect_link(&mut self, plan: &Plan) {
+        if let Some(seconds) = self.seconds_per_byte.filter(|_| self.profile.transport == OVER_GRPC)
+        {
+            self.speed.seconds_per_tensor.expect(seconds * plan.network.bytes() as f64);
         }
     }
 

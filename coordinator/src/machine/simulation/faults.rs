@@ -91,9 +91,10 @@ fn random_job(random: &mut Random, number: u64, is_large: bool) -> Arc<Job> {
     let optimizer = ["'sgd'", "'sgd'\nmomentum = 0.9", "'adamw'\nshift = 1\ndropout = 0.2"]
         [random.below(3) as usize];
     let recipe = format!(
-        "hidden = [{}]\nepochs = {}\nbatch_size = {batch}\nshards = {shards}\noptimizer = {optimizer}",
+        "hidden = [{}]\nepochs = {}\nbatch_size = {batch}\nshards = {shards}\noptimizer = {optimizer}\nsync_every = {}",
         6 + 11 * number,
-        if is_large { 4 } else { 8 }
+        if is_large { 4 } else { 8 },
+        [1, 1, 1, 2, 3, 100][random.below(6) as usize]
     );
     job(&recipe, (batch * 4 + random.below(3 * batch)) as usize)
 }

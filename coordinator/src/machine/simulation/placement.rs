@@ -116,6 +116,47 @@ fn under_auto_useless_workers_cost_under_5_percent() {
 }
 
 #[test]
+fn a_worker_behind_a_slow_link_never_pauses_the_job() {
+    // The second is large enough to begin on two workers.
+    for (recipe, time_per_sample) in [
+        ("batch_size = 64\nshards = 16", USUAL),
+        ("batch_size = 64\nshards = 2\nhidden = [250]\nsync_every = 100", USUAL / 100),
+    ] {
+        let job = job(&format!("{recipe}\nepochs = 100000"), 6400);
+        let tensor_bytes = job.plan.network.bytes();
+        let mut world = World::new(job, Spread::Auto, 0);
+        world.add(Process::new(time_per_sample));
+        let mut distant = Process::new(time_per_sample);
+        distant.time_per_byte = millis(200) / tensor_bytes as u32;
+        world.add(distant);
+        world.run_for(millis(1000));
+        assert!((0..8).all(|_| stall(&mut world) < millis(100)), "{recipe}");
+        assert_eq!(
+            (states(&world), world.status().workers[1].samples),
+            (vec!["working".into(), "idle".into()], 0)
+        );
+    }
+}
+
+#[test]
+fn local_steps_make_the_same_link_worth_having() {
+    let mut world = World::new(
+        job("batch_size = 64\nshards = 2\nsync_every = 50\nepochs = 1000", 6400),
+        Spread::Auto,
+        0,
+    );
+    for _ in 0..2 {
+        let mut distant = Process::new(USUAL);
+        distant.latency = millis(100);
+        world.add(distant);
+    }
+    world.run_for(millis(60_000));
+    // One alone takes 940 steps a minute.
+    assert!(steps(&mut world) >= 1500);
+    assert_eq!(shares(&world), [1, 1]);
+}
+
+#[test]
 fn a_reply_of_the_wrong_size_is_refused_and_the_job_goes_on() {
     for (spread, reason) in
         [(Spread::All, "expected a gradient"), (Spread::Auto, "expected a state")]

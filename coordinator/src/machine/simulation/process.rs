@@ -4,7 +4,7 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use lockstep_common::{State, Tensor};
+use lockstep_common::{Node, State, Tensor};
 use lockstep_proto::wire::{self, order, report};
 use lockstep_proto::{Inbox, Offer, Outbox};
 
@@ -17,6 +17,8 @@ pub struct Process {
     pub time_per_sample: Duration,
     /// A message takes from once to twice this.
     pub latency: Duration,
+    /// And its tensor, or a shard, this much more.
+    pub time_per_byte: Duration,
     pub cache_bytes: u64,
     pub shares_memory: bool,
     pub frozen_until: Time,
@@ -193,7 +195,9 @@ impl World {
         };
         if shards.len() < connection.hold.shards.len() && !connection.is_loading {
             connection.is_loading = true;
-            let time = self.now + self.up_to(millis(40));
+            let Process { job, time_per_byte, .. } = self.processes[index];
+            let transfer = time_per_byte * self.jobs[job].job.plan.shard_bytes(0) as u32;
+            let time = self.now + transfer + self.up_to(millis(40));
             self.at(time, Happening::Wake(index, id, Wake::Loaded));
         }
         self.report(index, report::Kind::Held(held), Tensor::default());
@@ -204,10 +208,9 @@ impl World {
         let process = &self.processes[index];
         let plan = &self.jobs[process.job].job.plan;
         let samples = match process.connection.as_ref().unwrap().task.as_ref().unwrap() {
-            Task::Lease(_, state) => plan.positions(state.step).len(),
+            Task::Lease(_, state) => plan.round_samples(state.step, Node::root(plan.shards())),
             Task::Sums(order, _) => {
-                let shards = order.nodes.last().unwrap().check(plan).unwrap().shards();
-                shards.map(|shard| plan.items(order.step, shard).len()).sum()
+                plan.round_samples(order.step, order.nodes.last().unwrap().check(plan).unwrap())
             }
         };
         process.time_per_sample * samples as u32
@@ -267,10 +270,17 @@ impl World {
         let process = &self.processes[index];
         let Connection { id, ends, .. } = process.connection.as_ref().unwrap();
         let (id, tensor) = (*id, tensor.prefix(tensor.len().saturating_sub(process.lines_cut)));
-        for report in ends.0.copy(tensor).into_reports(kind) {
+        let (bytes, payload) = (size_of_val(&tensor[..]), ends.0.copy(tensor));
+        self.occupy(index, 1, bytes);
+        for report in payload.into_reports(kind) {
             let arrival = self.arrival(index, 1);
             self.at(arrival, Happening::Report(id, report));
         }
+    }
+
+    pub fn occupy(&mut self, index: usize, direction: usize, bytes: usize) {
+        let Process { busy_until, time_per_byte, .. } = &mut self.processes[index];
+        busy_until[direction] = busy_until[direction].max(self.now) + *time_per_byte * bytes as u32;
     }
 
     fn arrival(&mut self, index: usize, direction: usize) -> Time {

@@ -200,7 +200,7 @@ impl World {
         process.connect(self.counter);
         coordinator.links.insert(self.counter, Link { process: index, ..Link::default() });
         let (name, cache_bytes) = (index.to_string(), process.cache_bytes);
-        let profile = Profile { name, threads: 1, cache_bytes, transport: "simulated" };
+        let profile = Profile { name, threads: 1, cache_bytes, transport: OVER_GRPC };
         self.tell(Event::Joined(self.counter, profile));
     }
 
@@ -254,7 +254,8 @@ impl World {
 
     fn order(&mut self, id: WorkerId, order: order::Kind, tensor: Tensor) {
         let Link { process, outbox, .. } = self.link(id).unwrap();
-        let (process, payload) = (*process, outbox.copy(tensor));
+        let (process, bytes, payload) = (*process, size_of_val(&tensor[..]), outbox.copy(tensor));
+        self.occupy(process, 0, bytes);
         payload.into_orders(order).for_each(|order| self.send(process, id, Wake::Order(order)));
     }
 }
