@@ -11,6 +11,7 @@ pub const BUILT_IN: &[(&str, &str)] = &[
     ("quick", include_str!("../../recipes/quick.toml")),
     ("accurate", include_str!("../../recipes/accurate.toml")),
     ("distant", include_str!("../../recipes/distant.toml")),
+    ("record", include_str!("../../recipes/record.toml")),
     ("softmax", include_str!("../../recipes/softmax.toml")),
     ("relu-dropout", include_str!("../../recipes/relu-dropout.toml")),
     ("sigmoid-online", include_str!("../../recipes/sigmoid-online.toml")),

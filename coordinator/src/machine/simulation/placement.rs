@@ -120,7 +120,7 @@ fn a_worker_behind_a_slow_link_never_pauses_the_job() {
     // The second is large enough to begin on two workers.
     for (recipe, time_per_sample) in [
         ("batch_size = 64\nshards = 16", USUAL),
-        ("batch_size = 64\nshards = 2\nhidden = [250]\nsync_every = 100", USUAL / 100),
+        ("batch_size = 64\nshards = 2\nhidden = [850]\nsync_every = 25", USUAL / 20),
     ] {
         let job = job(&format!("{recipe}\nepochs = 100000"), 6400);
         let tensor_bytes = job.plan.network.bytes();
