@@ -58,7 +58,8 @@ impl Fetch {
         let selection = status.select(&self.job)?;
         let found = results(&mut remote, &selection, only).await?;
         if to_stdout {
-            return Ok(std::io::stdout().write_all(&found[0].1)?);
+            std::io::stdout().write_all(&found[0].1)?;
+            return Ok(std::io::stdout().flush()?);
         }
         save(&found, &self.out, self.force)?;
         terminal::print(&listing(&found, &self.out))

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Result, anyhow, ensure};
 use futures::stream;
 use lockstep_common::limits;
 use lockstep_coordinator::{Epoch, InputFile};
@@ -42,9 +42,8 @@ impl Remote {
 
     pub async fn status(&mut self) -> Result<wire::Status> {
         let asking = self.client.get_status(wire::StatusRequest {});
-        let answer = tokio::time::timeout(STATUS_TIMEOUT, asking).await.ok();
-        let silent = || format!("the coordinator at {} does not answer", self.address);
-        self.unwrap(answer.with_context(silent)?)
+        let answer = tokio::time::timeout(STATUS_TIMEOUT, asking).await;
+        self.unwrap(answer.unwrap_or_else(|_| Err(tonic::Status::unavailable("no answer came"))))
     }
 
     /// Sends only the inputs that the coordinator lacks. Returns the job's id, or the sweep's.
@@ -111,7 +110,7 @@ impl Remote {
                 anyhow!("{address} takes no jobs; is it an older release?")
             }
             tonic::Code::Unauthenticated => anyhow!("{address}: {reason}"),
-            _ => anyhow!(Unreachable).context(format!("{address}: {reason}")),
+            _ => anyhow!("{address}: {reason}").context(Unreachable),
         }
     }
 }

@@ -59,6 +59,10 @@ impl Status {
             }
             tokio::time::sleep(WATCH_INTERVAL).await;
             answer = remote.status().await;
+            // The token may have changed, or the coordinator.
+            if answer.is_err() {
+                remote = Remote::for_status(&self.dial).await.unwrap_or(remote);
+            }
         }
     }
 }
@@ -79,7 +83,7 @@ fn render(status: &wire::Status, all: bool) -> String {
     let mut parts: Vec<_> = running.into_iter().map(job_lines).collect();
     if !others.is_empty() {
         let listed = if all { others.len() } else { others.len().min(JOBS_LISTED) };
-        let header = ["JOB", "NAME", "STATE", "EPOCH", "VALIDATION", "TEST", "FINGERPRINT", ""];
+        let header = ["JOB", "NAME", "STATE", "EPOCH", "VALIDATION", "TEST", "FINGERPRINT"];
         let rows = others[..listed].iter().map(|job| job_row(job));
         let table = terminal::table([header.map(String::from)].into_iter().chain(rows));
         parts.push(match others.len() - listed {
@@ -114,7 +118,7 @@ pub fn title(job: &JobStatus) -> String {
     settings.fold(job.name.clone(), |title, setting| format!("{title} {setting}"))
 }
 
-fn job_row(job: &JobStatus) -> [String; 8] {
+fn job_row(job: &JobStatus) -> [String; 7] {
     [
         job.id.clone(),
         title(job),
@@ -122,8 +126,10 @@ fn job_row(job: &JobStatus) -> [String; 8] {
         format!("{}/{}", if job.step == 0 { 0 } else { job.epoch }, job.epochs),
         job.validation_accuracy.map(percent).unwrap_or_default(),
         job.test_accuracy.map(percent).unwrap_or_default(),
-        job.fingerprint.clone().unwrap_or_default(),
-        job.reason.clone(),
+        job.fingerprint.clone().unwrap_or_else(|| match &*job.reason {
+            "" => String::new(),
+            reason => format!("({reason})"),
+        }),
     ]
 }
 

@@ -19,7 +19,6 @@ static LOG_IS_JSON: AtomicBool = AtomicBool::new(false);
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 pub enum LogFormat {
     Text,
-    /// One object per line
     Json,
 }
 

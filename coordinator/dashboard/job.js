@@ -36,7 +36,9 @@ export function showJob(jobs, events) {
   const marks = events.filter((event) => event.job === job.id).map(({ step, kind, worker }) => (
     { x: (step / job.steps) * job.epochs, kind, text: `${worker}: ${kind} at step ${count(step)}` }
   ));
-  const frame = { marks, epochs: Math.max(...jobs.map((other) => other.epochs)) };
+  // The axis grows with the jobs, or the start of a long one could not be seen.
+  const reach = ({ epoch, epochs }) => Math.min(epochs, 10 * Math.ceil(epoch / 10));
+  const frame = { marks, epochs: Math.max(...jobs.map(reach)) };
   const round = (value) => `${Number(value.toPrecision(4))}`;
 
   // Jobs are compared by validation accuracy wherever they have one, as a sweep is ranked.

@@ -29,6 +29,12 @@ function jobsInView() {
   return [...new Set([chosen, ...compared])].slice(0, MOST_IN_VIEW);
 }
 
+// The best job of the latest submission that has a model.
+function latestBest(jobs) {
+  const done = jobs.find((job) => job.state === "done");
+  return done && best(members(jobs, done.sweeps.at(-1)?.sweep ?? done.id));
+}
+
 async function fetchAll() {
   const options = { signal: AbortSignal.timeout(PATIENCE_MILLIS) };
   let isReachable = true;
@@ -48,7 +54,7 @@ async function fetchAll() {
 function render() {
   const inView = status ? jobsInView() : [];
   const [chosen] = inView;
-  const modelled = chosen?.state === "done" ? chosen : best(inView) ?? status?.jobs.find((job) => job.state === "done");
+  const modelled = chosen?.state === "done" ? chosen : best(inView) ?? latestBest(status?.jobs ?? []);
   const isVisible = {
     cluster: status,
     empty: status && !chosen,

@@ -17,6 +17,8 @@ const COLOURS: [RGBColor; 8] = [
     RGBColor(96, 104, 116),
 ];
 const MOST_DOTS: usize = 50;
+/// Of the plot's height.
+const LEGEND_LINE_SHARE: f64 = 0.07;
 
 pub struct Panel<'a> {
     pub x_label: &'a str,
@@ -48,11 +50,19 @@ pub fn svg(panels: &[Panel]) -> Result<String> {
 fn draw(area: &DrawingArea<SVGBackend, Shift>, panel: &Panel) -> Result<()> {
     let points = || panel.series.iter().flat_map(|series| &series.points);
     let xs = points().map(|&(x, _)| x).chain(0..panel.ticks.len() as u64).map(|x| x as f64);
+    let is_listed = |series: &&Series| {
+        !series.name.is_empty() && !series.points.is_empty() && panel.series.len() <= COLOURS.len()
+    };
+    let listed = panel.series.iter().filter(is_listed).count();
+    // The legend gets room of its own, below the lowest point.
+    let mut ys = span(points().map(|&(_, y)| y), 0.0);
+    let legend_share = LEGEND_LINE_SHARE * listed as f64;
+    ys.start -= (ys.end - ys.start) * legend_share / (1.0 - legend_share);
     let mut chart = ChartBuilder::on(area)
         .margin(18)
         .x_label_area_size(44)
         .y_label_area_size(64)
-        .build_cartesian_2d(span(xs, 0.3), span(points().map(|&(_, y)| y), 0.0))?;
+        .build_cartesian_2d(span(xs, 0.3), ys)?;
     let tick = |&x: &f64| match panel.ticks.get(x.round() as usize) {
         _ if (x - x.round()).abs() > 1e-6 => String::new(),
         Some(name) => name.clone(),
@@ -64,7 +74,6 @@ fn draw(area: &DrawingArea<SVGBackend, Shift>, panel: &Panel) -> Result<()> {
         .max_light_lines(0)
         .bold_line_style(BLACK.mix(0.1))
         .label_style(("sans-serif", 15))
-        .set_all_tick_mark_size(0)
         .x_labels(panel.ticks.len().clamp(8, 16) + 1)
         .x_label_formatter(&tick)
         .y_labels(8)
@@ -72,18 +81,18 @@ fn draw(area: &DrawingArea<SVGBackend, Shift>, panel: &Panel) -> Result<()> {
         .y_desc(panel.y_label)
         .draw()?;
 
-    let mut has_legend = false;
-    for (Series { name, points }, colour) in panel.series.iter().zip(COLOURS.iter().cycle()) {
+    for (series @ Series { name, points }, colour) in
+        panel.series.iter().zip(COLOURS.iter().cycle())
+    {
         let dot = if points.len() <= MOST_DOTS { 3 } else { 0 };
         let line = points.iter().map(|&(x, y)| (x as f64, y));
         let style = colour.filled().stroke_width(2);
         let drawn = chart.draw_series(LineSeries::new(line, style).point_size(dot))?;
-        if !name.is_empty() && !points.is_empty() && panel.series.len() <= COLOURS.len() {
+        if is_listed(&series) {
             drawn.label(name).legend(move |(x, y)| PathElement::new([(x, y), (x + 18, y)], style));
-            has_legend = true;
         }
     }
-    if has_legend {
+    if listed > 0 {
         (chart.configure_series_labels())
             .position(SeriesLabelPosition::LowerRight)
             .label_font(("sans-serif", 15))

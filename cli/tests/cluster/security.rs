@@ -53,6 +53,13 @@ async fn without_the_token_nobody_joins_or_reads_data() {
     );
     assert!(client(&site, true).await.fetch_shard(request).await.is_ok());
     assert!(stranger.get_status(wire::StatusRequest {}).await.is_ok(), "it listens on loopback");
+    let refusals = [
+        stranger.submit(stream::empty()).await.err(),
+        stranger.control(wire::ControlRequest::default()).await.err(),
+        stranger.get_epochs(wire::EpochsRequest::default()).await.err(),
+        stranger.fetch_file(wire::FileRequest::default()).await.err(),
+    ];
+    assert_eq!(refusals.map(|status| status.unwrap().code()), [Code::Unauthenticated; 4]);
     let hello = wire::Hello::of_this_process(Kernels::vector()).unwrap();
     assert_eq!(
         refusal(stranger, hello, wire::Report::default()).await.code(),

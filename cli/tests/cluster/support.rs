@@ -36,7 +36,7 @@ pub struct Process {
     log: PathBuf,
 }
 
-fn data() -> Data {
+pub fn data() -> Data {
     Data { train: Dataset::synthetic(5000, 1), test: Dataset::synthetic(200, 2) }
 }
 

@@ -5,7 +5,7 @@ use std::process::Command;
 use nix::sys::signal::Signal;
 use serde_json::Value;
 
-use crate::support::{ENDLESS, Site, signal, undisturbed, wait_for};
+use crate::support::{ENDLESS, RECIPE, Site, data, signal, undisturbed, wait_for};
 
 fn train(site: &Site, flags: &str) -> Vec<Value> {
     site.json(&format!("train {flags}"))
@@ -154,6 +154,23 @@ fn results_are_never_overwritten() {
         std::fs::read(site.path("out/previous-2/model.safetensors")).unwrap(),
         b"the user's own"
     );
+}
+
+#[tokio::test]
+async fn the_library_trains_the_same_job_as_the_command() {
+    let (site, mut epochs) = (Site::new(), Vec::new());
+    let job = |settings: &[String]| {
+        lockstep::Job::new(lockstep::Recipe::parse(RECIPE, settings).unwrap(), data(), None)
+            .unwrap()
+    };
+    let model =
+        lockstep::train(job(&[]), &site.path("out"), |epoch| epochs.push(epoch.epoch)).await;
+    assert_eq!((model.unwrap().fingerprint(), epochs), (undisturbed(2), vec![1, 2]));
+    assert_eq!(train(&site, "recipe.toml --data data --out out").len(), 1);
+
+    let diverging = job(&["optimizer=sgd", "learning_rate=1e30"].map(String::from));
+    let error = lockstep::train(diverging, &site.path("other"), |_| {}).await.unwrap_err();
+    assert!(error.to_string().contains("diverged at step 2"), "{error}");
 }
 
 #[test]

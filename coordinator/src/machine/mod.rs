@@ -74,6 +74,7 @@ pub enum Chore {
 
 /// How a job is run. None of it changes a bit of the result.
 #[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Settings {
     pub spread: Spread,
     /// Holds back only the start.

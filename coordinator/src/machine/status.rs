@@ -35,7 +35,7 @@ impl Machine {
         if !self.ledger.has_steps_left() {
             None
         } else if self.workers.values().all(|worker| worker.is_lost) {
-            Some("no worker is available; the job goes on when one joins or is free".to_owned())
+            Some("no worker is free; the job goes on when one is".to_owned())
         } else if !self.has_started {
             Some(format!("{present} of the {needed} workers that it starts with have joined"))
         } else {

@@ -208,3 +208,19 @@ impl StateFolder {
         self.write(&ticket)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_full_coordinator_takes_only_the_jobs_that_it_knows() {
+        let ticket = |number: usize| Ticket { id: number.to_string(), ..Ticket::default() };
+        let known: Vec<_> =
+            (1..limits::JOBS).map(|n| Record::new(ticket(n), Progress::default())).collect();
+        assert!(StateFolder::number(vec![ticket(0), ticket(1)], &known).is_ok());
+        let error =
+            StateFolder::number(vec![ticket(0), ticket(limits::JOBS)], &known).err().unwrap();
+        assert!(error.to_string().contains("1001 jobs, past the limit"), "{error}");
+    }
+}
