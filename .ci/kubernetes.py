@@ -66,8 +66,8 @@ def start_control_plane(stack, folder):
     ]:
         run("kubectl", "config", *words.split())
     start(
-        f"etcd --data-dir {folder}/etcd --listen-client-urls {store} --advertise-client-urls {store}"
-        f" --listen-peer-urls {peers} --unsafe-no-fsync"
+        f"etcd --data-dir {folder}/etcd --listen-client-urls {store} --unsafe-no-fsync"
+        f" --advertise-client-urls {store} --listen-peer-urls {peers}"
     )
     start(
         f"kube-apiserver --etcd-servers {store} --bind-address 127.0.0.1 --secure-port {port}"
@@ -131,7 +131,9 @@ def run_pod(stack, folder, pod):
     ports = {port["name"]: port["containerPort"] for port in container.get("ports", [])}
     for service in get("services")["items"]:
         if service["spec"]["selector"].items() <= pod["metadata"]["labels"].items():
-            assert all(ports[port["targetPort"]] == port["port"] for port in service["spec"]["ports"])
+            assert all(
+                ports[port["targetPort"]] == port["port"] for port in service["spec"]["ports"]
+            )
             flags.append(f"--network-alias={service['metadata']['name']}")
     flags += [f"--name={name}", f"--network={NETWORK}", "--detach"]
     run("docker", "run", *flags, IMAGE, *container["args"])
@@ -170,8 +172,13 @@ def main(stack, folder):
     [coordinator] = pods(policies["coordinator"]["podSelector"]["matchLabels"])
     workers = pods(policies["worker"]["podSelector"]["matchLabels"])
     assert len(workers) == 2
-    assert pods(policies["coordinator"]["ingress"][0]["from"][0]["podSelector"]["matchLabels"]) == workers
-    assert pods(policies["worker"]["egress"][0]["to"][0]["podSelector"]["matchLabels"]) == [coordinator]
+    assert (
+        pods(policies["coordinator"]["ingress"][0]["from"][0]["podSelector"]["matchLabels"])
+        == workers
+    )
+    assert pods(policies["worker"]["egress"][0]["to"][0]["podSelector"]["matchLabels"]) == [
+        coordinator
+    ]
 
     run("docker", "network", "create", "--internal", NETWORK)
     stack.callback(run, "docker", "network", "rm", NETWORK)

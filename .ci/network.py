@@ -1,4 +1,4 @@
-"""Cuts the links of a cluster in network namespaces, both ways and each way, in the middle of a job.
+"""Cuts the links of a cluster in network namespaces, both ways and each way, during a job.
 
 Usage: network.py LOCKSTEP. It needs root.
 """

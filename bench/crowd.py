@@ -20,7 +20,7 @@ def cpu_seconds(process: int) -> float:
 
 
 def train(workers: int, flags: str) -> tuple[str, float, float, int]:
-    """Returns the fingerprint, and the coordinator's wall and processor time per step and peak MB."""
+    """The fingerprint, and the coordinator's wall and processor time per step and peak MB."""
     command = [str(BINARY), "train", str(BENCH / "workloads/medium.toml"), "--json", *flags.split()]
     for setting in ["shards=64", "batch_size=4000", f"steps={STEPS}"]:
         command += ["--set", setting]

@@ -86,7 +86,9 @@ def main() -> None:
         recipe = BENCH / "workloads" / f"{name}.toml"
         job = Job(dataclasses.replace(read_workload(recipe), epochs=EPOCHS), *data)
         runs = {LOCKSTEP: partial(run_lockstep, options.binary, recipe)}
-        runs |= {who: partial(run_peer, peer, job) for who, peer in peers(options.precisions).items()}
+        runs |= {
+            who: partial(run_peer, peer, job) for who, peer in peers(options.precisions).items()
+        }
         for who, run in runs.items():
             times.setdefault(who, []).append(milliseconds(f"{name}, {who}", run()))
 

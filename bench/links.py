@@ -14,6 +14,8 @@ from remote import Cluster
 from testbed import INTERFACE, Link, network
 
 LINKS = {"fast": Link(1000, 1), "slow": Link(100, 20)}
+# No link changes a result, so a whole job need not wait for one.
+FREE = Link(1e6, 0)
 BASELINE, DDP = "`accurate`, 1 worker", "PyTorch DDP, `accurate`, 2 ranks"
 # The recipe and the number of workers.
 CLUSTERS = {
@@ -46,7 +48,12 @@ def ddp(link: Link, epochs: int) -> tuple[list[float], float]:
         variables |= {"MASTER_ADDR": hosts.hosts[0].address, "MASTER_PORT": "7500"}
         variables |= {"WORLD_SIZE": "2", "GLOO_SOCKET_IFNAME": INTERFACE}
         ranks = [
-            hosts.start(host, [*on_core(rank), *script], variables | {"RANK": str(rank)}, stdout=subprocess.PIPE)
+            hosts.start(
+                host,
+                [*on_core(rank), *script],
+                variables | {"RANK": str(rank)},
+                stdout=subprocess.PIPE,
+            )
             for rank, host in enumerate(hosts.hosts)
         ]
         events = [json.loads(line) for line in ranks[0].communicate()[0].splitlines()]
@@ -58,12 +65,18 @@ def ddp(link: Link, epochs: int) -> tuple[list[float], float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--links", nargs="+", choices=LINKS, default=list(LINKS))
-    parser.add_argument("--epochs", type=int, default=12, help="100 gives the final accuracy")
+    parser.add_argument("--epochs", type=int, default=12)
     parser.add_argument("--ddp-epochs", type=int, default=2)
+    parser.add_argument("--ddp-accuracy", action="store_true", help="only run DDP's whole job")
     options = parser.parse_args()
+    if options.ddp_accuracy:
+        print(f"{DDP}: {ddp(FREE, 100)[1]:.2%}")
+        return
 
     for link in map(LINKS.__getitem__, options.links):
-        runs = {name: lockstep(link, *cluster, options.epochs) for name, cluster in CLUSTERS.items()}
+        runs = {
+            name: lockstep(link, *cluster, options.epochs) for name, cluster in CLUSTERS.items()
+        }
         runs[DDP] = ddp(link, options.ddp_epochs)
         # The first epoch pays for starting.
         means = {name: fmean(seconds[1:]) for name, (seconds, _) in runs.items()}
@@ -71,7 +84,10 @@ def main() -> None:
         print("| --- " * 6 + "|")
         for name, (seconds, accuracy) in runs.items():
             ratios = f"{means[BASELINE] / means[name]:.2f} | {means[DDP] / means[name]:.1f}"
-            print(f"| {name} | {means[name]:.2f} | {ratios} | {len(seconds)} | {accuracy:.2%} |", flush=True)
+            print(
+                f"| {name} | {means[name]:.2f} | {ratios} | {len(seconds)} | {accuracy:.2%} |",
+                flush=True,
+            )
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""A Lockstep cluster on a test bed: the coordinator on the first host, and workers on the others."""
+"""A cluster on a test bed: the coordinator on the first host, and workers on the others."""
 
 import csv
 import json
@@ -42,7 +42,9 @@ class Cluster:
         command += ["status", "--json"]
         deadline = time.monotonic() + PATIENCE_SECONDS
         while time.monotonic() < deadline and self.coordinator.poll() is None:
-            answer = subprocess.run(command, env=self.variables | {"PATH": os.environ["PATH"]}, capture_output=True)
+            answer = subprocess.run(
+                command, env=self.variables | {"PATH": os.environ["PATH"]}, capture_output=True
+            )
             if answer.returncode == 0 and holds(status := json.loads(answer.stdout)):
                 return status
             time.sleep(every)

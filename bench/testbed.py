@@ -33,7 +33,7 @@ QUEUE_SECONDS = 0.1
 
 @dataclass(frozen=True)
 class Link:
-    """The rate holds for each direction. A packet is delayed by the larger delay of its two ends."""
+    """The rate holds for each direction. A packet takes the larger delay of its two ends."""
 
     megabits: float
     delay_ms: float

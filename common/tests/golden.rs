@@ -5,7 +5,11 @@ use std::path::Path;
 use lockstep_common::{Data, Job, Kernels, Line, Node, Recipe, State, Sum, self_check};
 use lockstep_formats::{Source, Split};
 
-const GOLDEN: [(&str, &str); 9] = [
+const GOLDEN: [(&str, &str); 10] = [
+    (
+        "steps=7 hidden=[40] optimizer=adamw sync_every=4 sync_warmup=2 stretch=0.2 slant=0.2",
+        "23d6aa0b8142a1d8",
+    ),
     ("steps=20 learning_rate=0.5", "95c3101fef67c5b8"),
     ("steps=5 hidden=[100] momentum=0.9 weight_decay=0.001 schedule=cosine", "fa34dbb54fd0b305"),
     ("steps=3 hidden=[130,17,33] optimizer=adam batch_size=333 shards=2", "d3c9f8402d83f876"),

@@ -1,4 +1,4 @@
-# A coordinator and its workers. docs/machines.md has the three steps before `kubectl apply -k`.
+# A coordinator and its workers. docs/machines.md has the steps before `kubectl apply -k`.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 namespace: lockstep
@@ -6,7 +6,7 @@ resources: [namespace.yaml, coordinator.yaml, worker.yaml, network-policy.yaml]
 
 # The image that the Dockerfile builds, where your nodes can pull it.
 images:
-  - { name: lockstep, newName: lockstep, newTag: 0.1.0 }
+  - { name: lockstep, newName: lockstep, newTag: 0.2.0 }
 
 # `lockstep token --create --state deploy/kubernetes` writes these two files.
 secretGenerator:

@@ -7,6 +7,7 @@ mod files;
 mod gpu;
 mod http;
 mod jobs;
+mod rounds;
 mod security;
 mod support;
 mod sweep;

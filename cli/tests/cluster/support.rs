@@ -42,7 +42,11 @@ pub fn data() -> Data {
 
 /// The fingerprint of [`RECIPE`] with more epochs, trained in this process.
 pub fn undisturbed(epochs: u64) -> String {
-    let recipe = Recipe::parse(RECIPE, &[format!("epochs={epochs}")]).unwrap();
+    undisturbed_with(&[format!("epochs={epochs}")])
+}
+
+pub fn undisturbed_with(settings: &[String]) -> String {
+    let recipe = Recipe::parse(RECIPE, settings).unwrap();
     let job = Job::new(recipe, data(), None).unwrap();
     let pool = rayon::ThreadPoolBuilder::new().num_threads(1).build().unwrap();
     job.model(&pool.install(|| job.train_alone(Kernels::vector())).unwrap()).fingerprint()

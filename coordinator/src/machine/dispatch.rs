@@ -65,6 +65,10 @@ impl Machine {
                 None => self.order_sums(now, &owners),
             }
         }
+        if let Some(id) = self.team.understudy(now, &self.workers).filter(|id| !owners.contains(id))
+        {
+            self.order_rehearsal(now, id);
+        }
     }
 
     fn order_lease(&mut self, now: Time, id: WorkerId, until_step: u64) {
@@ -83,6 +87,7 @@ impl Machine {
         self.actions.push(Action::Send(id, order::Kind::Lease(lease), state.values.clone()));
         let patience = lease_patience(&self.job.plan, &self.workers[&id]);
         self.assign(now, id, patience, Work::Lease { until_step });
+        self.meter.dispatched(now);
     }
 
     fn order_sums(&mut self, now: Time, owners: &[WorkerId]) {
@@ -98,23 +103,37 @@ impl Machine {
 
         let is_free = |id: &WorkerId| self.workers[id].assignment.is_none();
         for id in open.iter().flatten().copied().filter(is_free).collect::<BTreeSet<_>>() {
-            let (plan, state) = (&self.job.plan, self.ledger.state());
-            let nodes = Node::root(plan.shards()).cover(&|shard| open[shard as usize] == Some(id));
-            let samples = nodes.iter().map(|&node| plan.round_samples(state.step, node)).sum();
-            let compute = wire::Compute {
-                assignment: self.workers[&id].next_assignment,
-                job: self.job.id.clone(),
-                step: state.step,
-                nodes: nodes.iter().map(|&node| node.into()).collect(),
-            };
-            let order = order::Kind::Compute(compute);
-            self.actions.push(Action::Send(id, order, state.parameters(plan)));
-            let count = nodes.len();
-            let patience = self.workers[&id].speed.patience(samples, 1 + count, SUMS_PATIENCE);
-            let work =
-                Work::Sums { unanswered: nodes, nodes: count, samples, compute: Duration::ZERO };
-            self.assign(now, id, patience, work);
+            let nodes =
+                Node::root(self.job.plan.shards()).cover(&|shard| open[shard as usize] == Some(id));
+            self.order_nodes(now, id, nodes);
+            self.meter.dispatched(now);
         }
+    }
+
+    /// Has a worker that stands by compute what the team computes too, only to time it.
+    fn order_rehearsal(&mut self, now: Time, id: WorkerId) {
+        let is_held = |shard| self.workers[&id].held.contains(&shard);
+        let held = Node::root(self.job.plan.shards()).cover(&is_held);
+        if let Some(largest) = held.into_iter().max_by_key(|node| node.count()) {
+            self.order_nodes(now, id, vec![largest]);
+            self.workers.entry(id).and_modify(|worker| drop(void(id, worker)));
+        }
+    }
+
+    fn order_nodes(&mut self, now: Time, id: WorkerId, nodes: Vec<Node>) {
+        let (plan, state) = (&self.job.plan, self.ledger.state());
+        let samples = nodes.iter().map(|&node| plan.round_samples(state.step, node)).sum();
+        let compute = wire::Compute {
+            assignment: self.workers[&id].next_assignment,
+            job: self.job.id.clone(),
+            step: state.step,
+            nodes: nodes.iter().map(|&node| node.into()).collect(),
+        };
+        self.actions.push(Action::Send(id, order::Kind::Compute(compute), state.parameters(plan)));
+        let count = nodes.len();
+        let patience = self.workers[&id].speed.patience(samples, 1 + count, SUMS_PATIENCE);
+        let work = Work::Sums { unanswered: nodes, nodes: count, samples, compute: Duration::ZERO };
+        self.assign(now, id, patience, work);
     }
 
     fn assign(&mut self, now: Time, id: WorkerId, patience: Duration, work: Work) {
@@ -126,7 +145,6 @@ impl Machine {
             is_void: false,
             work,
         };
-        self.meter.dispatched(now);
         self.workers.entry(id).and_modify(|worker| {
             worker.assignment = Some(assignment);
             worker.next_assignment += 1;

@@ -16,13 +16,8 @@ pub(super) struct Forecast<'a> {
 impl Forecast<'_> {
     pub fn round_seconds(&self, team: &[WorkerId]) -> f64 {
         let samples = self.plan.most_round_samples();
-        let pace = |id| {
-            self.workers[id]
-                .speed
-                .seconds_per_sample
-                .measured()
-                .unwrap_or(self.typical.seconds(1.0, 0))
-        };
+        let typical = self.typical.seconds(1.0, 0);
+        let pace = |id| self.workers[id].speed.seconds_per_sample.measured().unwrap_or(typical);
         let rate: f64 = team.iter().map(|id| pace(id).recip()).sum();
         let (compute, link) =
             (samples as f64 / rate, self.slowest_link(team).map_or(0.0, |(_, link)| link));
@@ -35,14 +30,9 @@ impl Forecast<'_> {
         }
     }
 
-    /// The time that is lost if a challenger is given so many rounds and does no better than foreseen.
-    pub fn trial_seconds(&self, team: &[WorkerId], challenger: &[WorkerId], rounds: usize) -> f64 {
-        let newcomers: Vec<_> =
-            challenger.iter().copied().filter(|id| !team.contains(id)).collect();
-        let link = self.slowest_link(&newcomers).map_or(0.0, |(_, link)| link);
-        let handovers = if challenger.len() == 1 { 2 * self.plan.state_tensors() } else { 0 };
-        (self.round_seconds(challenger) - self.round_seconds(team)) * rounds as f64
-            + link * handovers as f64
+    /// Whether the challenger has a newcomer on the other side of a network.
+    pub fn crosses_a_link(&self, team: &[WorkerId], challenger: &[WorkerId]) -> bool {
+        challenger.iter().any(|id| !team.contains(id) && self.workers[id].link_seconds() > 0.0)
     }
 
     /// A member whose transfers alone take longer than the whole round would take without it.

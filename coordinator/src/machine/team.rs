@@ -48,6 +48,7 @@ pub(super) struct Team {
     rest_until: Time,
     /// The job's start, or the end of the last trial that was lost.
     saving_since: Option<Time>,
+    rehearse_at: Time,
     /// When each measurement of the present members came, and its seconds per sample.
     paces: Vec<(Time, f64)>,
 }
@@ -77,6 +78,7 @@ impl Team {
             beaten: Vec::new(),
             rest_until: Time::ZERO,
             saving_since: None,
+            rehearse_at: Time::ZERO,
             paces: Vec::new(),
         }
     }
@@ -84,7 +86,7 @@ impl Team {
     pub fn admit(&mut self, now: Time, id: WorkerId) {
         self.ranking.push(id);
         self.beaten.clear();
-        self.rest_until = now + SHORTEST_REST;
+        (self.rest_until, self.rehearse_at) = (now + SHORTEST_REST, now + SHORTEST_REST);
     }
 
     pub fn remove(&mut self, id: WorkerId) {
@@ -123,7 +125,8 @@ impl Team {
         }
     }
 
-    /// Keeps slow links out of the team, and calls off a trial that the job cannot yet afford.
+    /// Keeps slow links out of the team and out of trials, and calls off any other trial that the
+    /// job cannot afford yet.
     pub fn heed(&mut self, now: Time, forecast: Forecast) {
         if !self.holds_trials {
             return;
@@ -134,11 +137,33 @@ impl Team {
             self.demote(id);
             self.size = team.len() - 1;
         }
-        let is_too_dear = |trial: &mut Trial| {
-            let seconds = forecast.trial_seconds(&team, &trial.members, FEWEST_MEASUREMENTS);
-            !trial.has_begun && REST_PER_LOSS * seconds > (now - saving_since).as_secs_f64()
+        let is_too_dear = |Trial { members, has_begun, .. }: &mut Trial| {
+            let [old, new] = [&team, &*members].map(|team| forecast.round_seconds(team));
+            let loss = (new - old) * FEWEST_MEASUREMENTS as f64;
+            !*has_begun
+                && match forecast.crosses_a_link(&team, members) {
+                    true => new >= WIN * old,
+                    false => REST_PER_LOSS * loss > (now - saving_since).as_secs_f64(),
+                }
         };
         self.beaten.extend(self.trial.take_if(is_too_dear).map(|trial| trial.members));
+    }
+
+    /// The worker that is next in line, if it is time to measure it. One across a network is given a
+    /// trial only if it is expected to help, so it rehearses on work that nobody waits for.
+    pub fn understudy(&mut self, now: Time, workers: &Workers) -> Option<WorkerId> {
+        if !self.holds_trials || now < self.rehearse_at {
+            return None;
+        }
+        let id = self.choose(workers).1?;
+        let worker = &workers[&id];
+        let is_ready = worker.assignment.is_none() && worker.held.len() == worker.hold.shards.len();
+        (is_ready && worker.link_seconds() > 0.0).then(|| {
+            let seconds = worker.speed.seconds(self.round_samples, 2).min(86_400.0);
+            self.rehearse_at =
+                now + SHORTEST_REST.max(Duration::from_secs_f64(REST_PER_LOSS * seconds));
+            id
+        })
     }
 
     /// Takes a measurement of the chosen members, in seconds per sample.

@@ -130,12 +130,22 @@ fn a_worker_behind_a_slow_link_never_pauses_the_job() {
         distant.time_per_byte = millis(200) / tensor_bytes as u32;
         world.add(distant);
         world.run_for(millis(1000));
-        assert!((0..8).all(|_| stall(&mut world) < millis(100)), "{recipe}");
+        assert!((0..40).all(|_| stall(&mut world) < millis(100)), "{recipe}");
         assert_eq!(
             (states(&world), world.status().workers[1].samples),
             (vec!["working".into(), "idle".into()], 0)
         );
     }
+}
+
+#[test]
+fn a_far_faster_worker_behind_a_slow_link_is_found_and_takes_the_lease() {
+    let mut world = cluster(Spread::Auto, &[USUAL]);
+    let mut distant = Process::new(USUAL / 4);
+    (distant.latency, distant.time_per_byte) = (millis(30), Duration::from_micros(10));
+    world.add(distant);
+    world.run_for(millis(45_000));
+    assert_eq!(shares(&world), [0, 16]);
 }
 
 #[test]
