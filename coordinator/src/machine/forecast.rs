@@ -32,7 +32,9 @@ impl Forecast<'_> {
 
     /// Whether the challenger has a newcomer on the other side of a network.
     pub fn crosses_a_link(&self, team: &[WorkerId], challenger: &[WorkerId]) -> bool {
-        challenger.iter().any(|id| !team.contains(id) && self.workers[id].link_seconds() > 0.0)
+        challenger
+            .iter()
+            .any(|id| !team.contains(id) && self.workers[id].link_seconds() > Some(0.0))
     }
 
     /// A member whose transfers alone take longer than the whole round would take without it.
@@ -42,9 +44,9 @@ impl Forecast<'_> {
         (!others.is_empty() && 2.0 * link > self.round_seconds(&others)).then_some(slowest)
     }
 
+    /// `None` until every member's link is known.
     fn slowest_link(&self, team: &[WorkerId]) -> Option<(WorkerId, f64)> {
-        team.iter()
-            .map(|&id| (id, self.workers[&id].link_seconds()))
-            .max_by(|a, b| a.1.total_cmp(&b.1))
+        let links = team.iter().map(|&id| Some((id, self.workers[&id].link_seconds()?)));
+        links.collect::<Option<Vec<_>>>()?.into_iter().max_by(|a, b| a.1.total_cmp(&b.1))
     }
 }

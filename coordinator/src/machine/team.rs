@@ -158,7 +158,7 @@ impl Team {
         let id = self.choose(workers).1?;
         let worker = &workers[&id];
         let is_ready = worker.assignment.is_none() && worker.held.len() == worker.hold.shards.len();
-        (is_ready && worker.link_seconds() > 0.0).then(|| {
+        (is_ready && worker.link_seconds() > Some(0.0)).then(|| {
             let seconds = worker.speed.seconds(self.round_samples, 2).min(86_400.0);
             self.rehearse_at =
                 now + SHORTEST_REST.max(Duration::from_secs_f64(REST_PER_LOSS * seconds));
@@ -193,8 +193,9 @@ impl Team {
         let mut members: Vec<_> = self.usable(workers).collect();
         let others = members.split_off(self.size.min(members.len()));
         let share = self.round_samples / members.len().max(1) as f64;
-        let seconds =
-            |id: &WorkerId| workers[id].speed.seconds(share, 0) + 2.0 * workers[id].link_seconds();
+        let seconds = |id: &WorkerId| {
+            workers[id].speed.seconds(share, 0) + 2.0 * workers[id].link_seconds().unwrap_or(0.0)
+        };
         members.sort_by(|a, b| seconds(a).total_cmp(&seconds(b)));
         let size = members.len();
         let room = others.len().min(self.shards - size);

@@ -133,14 +133,12 @@ impl Worker {
         }
     }
 
-    /// To move one tensor of the model's size over a network. 0 for all that is known to cost less.
-    pub fn link_seconds(&self) -> f64 {
-        let is_known =
-            self.seconds_per_byte.is_some() || self.speed.seconds_per_tensor.measured().is_some();
-        if is_known && self.profile.transport == OVER_GRPC {
-            self.speed.seconds(0.0, 1)
-        } else {
-            0.0
+    /// To move one tensor of the model's size over a network. 0 if it is on this host.
+    pub fn link_seconds(&self) -> Option<f64> {
+        let guess = self.seconds_per_byte.map(|_| self.speed.seconds(0.0, 1));
+        match self.profile.transport {
+            OVER_GRPC => self.speed.seconds_per_tensor.measured().or(guess),
+            _ => Some(0.0),
         }
     }
 

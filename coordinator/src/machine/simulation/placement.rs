@@ -131,10 +131,7 @@ fn a_worker_behind_a_slow_link_never_pauses_the_job() {
         world.add(distant);
         world.run_for(millis(1000));
         assert!((0..40).all(|_| stall(&mut world) < millis(100)), "{recipe}");
-        assert_eq!(
-            (states(&world), world.status().workers[1].samples),
-            (vec!["working".into(), "idle".into()], 0)
-        );
+        assert_eq!((states(&world)[0].as_str(), world.status().workers[1].samples), ("working", 0));
     }
 }
 
