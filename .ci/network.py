@@ -1,4 +1,4 @@
-"""Cuts the links of a cluster in network namespaces, both ways and each way, during a job.
+"""Slows and cuts the links of a cluster in network namespaces, both ways and each way.
 
 Usage: network.py LOCKSTEP. It needs root.
 """
@@ -49,6 +49,23 @@ def disturbed(job, state):
             hosts.cuts = set()
         return cluster.finish()[0]["fingerprint"]
 
+
+def states_sent_for_each_epoch(state):
+    """By a lone worker, once its link takes longer for the state than the second between two."""
+    with network([Link(1000, 1)] * 2) as hosts:
+        cluster, worker = Cluster(hosts, BINARY, state, ["accurate"]), hosts.hosts[1]
+        cluster.add_worker(worker, "a")
+        cluster.until(lambda now: now["jobs"][0]["step"] > 0)
+        worker.link = Link(100, 20)
+        first = cluster.until(lambda now: True)["jobs"][0]["epoch"]
+        before = worker.sent_bytes
+        cluster.until(lambda now: now["jobs"][0]["epoch"] >= first + 3)
+        return (worker.sent_bytes - before) / 16e6 / 3
+
+
+with tempfile.TemporaryDirectory() as folder:
+    states = states_sent_for_each_epoch(Path(folder))
+    assert states < 4, f"a lease sent {states:.1f} states for each epoch"
 
 for job in map(str.split, JOBS):
     with tempfile.TemporaryDirectory() as folder:

@@ -51,6 +51,7 @@ class Host:
     # Until when each direction of its link is taken.
     sending_until: float = 0
     receiving_until: float = 0
+    sent_bytes: int = 0
 
 
 class Network:
@@ -116,6 +117,7 @@ def _arrival(source: Host, target: Host, size: int) -> float | None:
     enters = max(leaves, target.receiving_until)
     if enters > now + QUEUE_SECONDS:
         return None
+    source.sent_bytes += payload
     source.sending_until = leaves + megabits / source.link.megabits
     target.receiving_until = enters + megabits / target.link.megabits
     delay = max(source.link.delay_ms, target.link.delay_ms) / 1000

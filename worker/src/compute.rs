@@ -18,7 +18,7 @@ use crate::engine::{Device, Engine};
 use crate::session::Reports;
 
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(50);
-/// The most work that is lost with a lease.
+/// The most work that is lost with a lease, unless its link is too slow for that.
 const SNAPSHOT_INTERVAL: Duration = Duration::from_secs(1);
 
 pub(crate) struct Computer {
@@ -155,7 +155,7 @@ impl Assignment {
         let (assignment, plan) = (self.id, &self.job.plan);
         let end = || until_step.load(Ordering::Relaxed).min(plan.steps());
         engine.begin(&mut state)?;
-        let mut snapshot_at = Instant::now();
+        let (mut snapshot_at, mut compute) = (Instant::now(), Duration::ZERO);
         while !self.reports.is_closed() {
             let (start, epoch_end) = (Instant::now(), plan.next_epoch_end(state.step));
             while let end = end()
@@ -164,12 +164,19 @@ impl Assignment {
             {
                 engine.advance(&mut state, end)?;
             }
-            let compute_nanos = start.elapsed().as_nanos() as u64;
-            let progress = wire::Progress { assignment, step: state.step, compute_nanos };
-            self.report(report::Kind::Progress(progress), Payload::None);
+            compute += start.elapsed();
 
             let is_last = state.step >= end();
-            if is_last || state.step == epoch_end || snapshot_at.elapsed() >= SNAPSHOT_INTERVAL {
+            let must_report = is_last || state.step == epoch_end;
+            // While the link is busy with the last state, more reports would only hold up the steps.
+            if self.reports.capacity() < self.reports.max_capacity() && !must_report {
+                snapshot_at = Instant::now();
+                continue;
+            }
+            let compute_nanos = std::mem::take(&mut compute).as_nanos() as u64;
+            let progress = wire::Progress { assignment, step: state.step, compute_nanos };
+            self.report(report::Kind::Progress(progress), Payload::None);
+            if must_report || snapshot_at.elapsed() >= SNAPSHOT_INTERVAL {
                 let snapshot =
                     wire::Snapshot { assignment, totals: Some((&state).into()), is_last };
                 self.report(

@@ -99,11 +99,11 @@ impl Machine {
         progress: wire::Progress,
     ) -> Result<()> {
         let (plan, worker) = (&self.job.plan, connected(&mut self.workers, id));
-        let Assignment { step, since, is_void, .. } = *lease(worker, progress.assignment)?;
+        let Assignment { step, is_void, .. } = *lease(worker, progress.assignment)?;
         let is_in_order = (step..=plan.next_epoch_end(step)).contains(&progress.step);
         ensure!(is_in_order, "a lease went from step {step} to step {}", progress.step);
         let samples = plan.samples_in(progress.step) - plan.samples_in(step);
-        let compute = Duration::from_nanos(progress.compute_nanos).min(now - since);
+        let compute = Duration::from_nanos(progress.compute_nanos);
         for speed in [&mut worker.speed, &mut self.typical_speed] {
             speed.seconds_per_sample.record(compute, samples);
         }
