@@ -7,12 +7,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from peer import Indices, Job, initial_layers, load_job, run_epochs
+from peer import Indices, initial_layers, load_job, run_epochs
 
 
-def train(job: Job, *, scan: bool = True, unroll: int = 1, dtype: str = "float32") -> None:
-    """`dtype` is that of the products; the parameters and the optimizer stay float32."""
-    data = jnp.asarray(job.train.images), jnp.asarray(job.train.labels)
+def main() -> None:
+    jax.config.update("jax_platforms", "cpu")
+    job = load_job()
+    train = jnp.asarray(job.train.images), jnp.asarray(job.train.labels)
     test = jnp.asarray(job.test.images), jnp.asarray(job.test.labels)
     make_optimizer = optax.adam if job.workload.optimizer == "adam" else optax.sgd
     optimizer = make_optimizer(job.workload.learning_rate)
@@ -23,11 +24,10 @@ def train(job: Job, *, scan: bool = True, unroll: int = 1, dtype: str = "float32
     activate = getattr(jax.nn, job.workload.activation)
 
     def forward(layers: Any, x: Any) -> Any:
-        layers, x = jax.tree.map(lambda array: array.astype(dtype), (layers, x))
         for weight, bias in layers[:-1]:
             x = activate(x @ weight.T + bias)
         weight, bias = layers[-1]
-        return (x @ weight.T + bias).astype("float32")
+        return x @ weight.T + bias
 
     def loss(layers: Any, images: Any, labels: Any) -> Any:
         logits = forward(layers, images)
@@ -41,25 +41,22 @@ def train(job: Job, *, scan: bool = True, unroll: int = 1, dtype: str = "float32
         return optax.apply_updates(layers, updates), moments
 
     def epoch(state: Any, images: Any, labels: Any, batches: Any) -> Any:
-        def body(state: Any, batch: Any) -> Any:
-            return step(state, images, labels, batch), None
-
-        return jax.lax.scan(body, state, batches, unroll=unroll)[0]
+        state, _ = jax.lax.scan(lambda s, b: (step(s, images, labels, b), None), state, batches)
+        return state
 
     jitted_step, jitted_epoch = jax.jit(step, donate_argnums=0), jax.jit(epoch, donate_argnums=0)
     correct = jax.jit(lambda layers, x, labels: (forward(layers, x).argmax(1) == labels).sum())
 
     def train_epoch(batches: Indices) -> None:
         nonlocal state
-        if not scan:
+        if sys.argv[3:] == ["steps"]:
             for batch in batches.astype(np.int32):
-                state = jitted_step(state, *data, batch)
+                state = jitted_step(state, *train, batch)
         else:
-            state = jitted_epoch(state, *data, batches.astype(np.int32))
+            state = jitted_epoch(state, *train, batches.astype(np.int32))
 
     run_epochs(job, train_epoch, lambda: int(correct(state[0], *test)))
 
 
 if __name__ == "__main__":
-    jax.config.update("jax_platforms", "cpu")
-    train(load_job(), scan=sys.argv[3:] != ["steps"])
+    main()

@@ -159,7 +159,6 @@ fn log(ticket: &Ticket, notice: Notice, jobs: &Path) {
             }
         }
         Notice::Failed(reason) => error!("{reason}"),
-        Notice::Declined => warn!("no worker has room for the job"),
         Notice::Stopped { saved_steps } => info!("stopped, with {saved_steps} step(s) saved"),
     }
 }

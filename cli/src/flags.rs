@@ -45,14 +45,6 @@ pub struct Engine {
     kernels: KernelChoice,
 }
 
-/// What a worker computes on. The bits are the same.
-#[derive(Clone, Copy, PartialEq, ValueEnum)]
-pub enum Device {
-    Cpu,
-    /// The first NVIDIA GPU that CUDA_VISIBLE_DEVICES leaves
-    Cuda,
-}
-
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum Transport {
     /// Through shared memory on one host, and else over gRPC

@@ -36,7 +36,6 @@ pub async fn train(job: Job, folder: &Path, mut progress: impl FnMut(&Epoch)) ->
         name: "local".to_owned(),
         threads: std::thread::available_parallelism()?.get(),
         kernels,
-        device: lockstep_worker::Device::Cpu,
         cache_bytes: 0,
         shared_memory,
         join_timeout: Duration::from_secs(60),

@@ -52,28 +52,19 @@ impl Local {
         mut listen: impl FnMut(&Ticket, &Notice) -> Result<()>,
         interruption: impl Future<Output = Result<T>>,
     ) -> Result<Ending<T>> {
-        let (mut interruption, mut ending, mut declined) = (pin!(interruption), None, Vec::new());
+        let (mut interruption, mut ending) = (pin!(interruption), None);
         // The coordinator may be waiting for its news to be read, so no question may hold that up.
         let mut last_status = pin!(self.handle.status());
         loop {
             let reason_to_stop = tokio::select! {
                 news = self.news.recv() => {
                     let Some((ticket, notice)) = news else { break };
-                    if matches!(notice, Notice::Declined) && !declined.contains(&ticket.id) {
-                        // No other worker will come.
-                        self.handle.set_aside(ticket.id.clone());
-                        declined.push(ticket.id.clone());
-                    }
-                    let has_ended = match notice {
-                        Notice::Done { .. } | Notice::Failed(_) => true,
-                        Notice::Stopped { .. } => declined.contains(&ticket.id),
-                        _ => false,
-                    };
+                    let has_ended = matches!(notice, Notice::Done { .. } | Notice::Failed(_));
                     self.unended -= usize::from(has_ended);
                     listen(&ticket, &notice).err().map(Err)
                 }
                 status = &mut last_status, if self.unended == 0 && ending.is_none() => {
-                    Some(status.map(|status| Ending::Over(with_declined(status, &declined))))
+                    Some(status.map(Ending::Over))
                 }
                 reason = &mut interruption, if self.unended > 0 && ending.is_none() => {
                     Some(reason.map(Ending::Interrupted))
@@ -86,11 +77,4 @@ impl Local {
         }
         ending.context("the coordinator has stopped by itself")?
     }
-}
-
-fn with_declined(mut status: wire::Status, declined: &[String]) -> wire::Status {
-    for job in status.jobs.iter_mut().filter(|job| declined.contains(&job.id)) {
-        (job.state, job.reason) = ("failed".into(), "no worker has room for the job".into());
-    }
-    status
 }

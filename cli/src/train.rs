@@ -14,7 +14,7 @@ use tokio::process::Command;
 
 use crate::children::Children;
 use crate::fetch;
-use crate::flags::{self, Device, Engine};
+use crate::flags::{self, Engine};
 use crate::job::{JobFlags, Order};
 use crate::report::Report;
 use crate::signals::StopSignals;
@@ -36,17 +36,13 @@ pub struct Train {
     #[command(flatten)]
     grid: Grid,
 
-    /// [default: 2, or 1 on a GPU or where a step is too small to gain from splitting; for a sweep, one per core]
+    /// [default: 2, or 1 where a step is too small to gain from splitting; for a sweep, one per core]
     #[arg(long, value_name = "N", value_parser = flags::count(limits::WORKERS))]
     workers: Option<usize>,
 
     /// For each worker [default: every core, or for a sweep and under `--spread all` an equal part of them]
     #[arg(long, value_name = "T", value_parser = flags::count(limits::THREADS))]
     threads: Option<usize>,
-
-    /// What the workers compute on
-    #[arg(long, env = "LOCKSTEP_DEVICE", default_value = "cpu")]
-    device: Device,
 
     /// The folder for the results and the checkpoints. A sweep's jobs each get one inside it [default: runs/RECIPE-JOB_ID]
     #[arg(long, value_name = "DIR")]
@@ -111,10 +107,9 @@ impl Train {
     /// The number of workers, and of threads for each.
     fn cluster_size(&self, plan: &Plan, jobs: usize) -> (usize, usize) {
         let cores = flags::cores();
-        let workers = self.workers.unwrap_or(match self.device {
-            Device::Cpu if jobs > 1 => cores.min(jobs),
-            Device::Cpu if plan.is_worth_splitting() => cores.min(2),
-            _ => 1,
+        let workers = self.workers.unwrap_or(match jobs {
+            1 if plan.is_worth_splitting() => cores.min(2),
+            _ => cores.min(jobs),
         });
         // Under `auto` one worker may get all of a job, so it must be able to use that job's cores.
         let at_once = match self.job.spread() {
@@ -187,7 +182,6 @@ impl Train {
         command
             .args(["worker", "--exit-with-stdin", "--coordinator", &local.address.to_string()])
             .args(["--name", &format!("local-{number}"), "--threads", &threads.to_string()])
-            .args(["--device", if self.device == Device::Cuda { "cuda" } else { "cpu" }])
             .env(flags::TOKEN_VARIABLE, local.token.reveal())
             .env("LOCKSTEP_LOG", "error")
             // Out of reach of Ctrl-C, so that they can still hand back a lease.

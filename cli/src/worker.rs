@@ -7,7 +7,7 @@ use clap::Args;
 use lockstep_common::limits;
 use lockstep_worker::Options;
 
-use crate::flags::{self, Device, Dial, Engine};
+use crate::flags::{self, Dial, Engine};
 use crate::signals::StopSignals;
 
 /// Join a coordinator and compute for it
@@ -23,10 +23,6 @@ pub struct Worker {
     /// [default: one per core]
     #[arg(long, env = "LOCKSTEP_THREADS", value_name = "T", value_parser = flags::count(limits::THREADS))]
     threads: Option<usize>,
-
-    /// What to compute on
-    #[arg(long, env = "LOCKSTEP_DEVICE", default_value = "cpu")]
-    device: Device,
 
     /// How much data to keep, if its own shards are less than that
     #[arg(long, env = "LOCKSTEP_CACHE_MIB", value_name = "MIB", default_value_t = 1024)]
@@ -63,10 +59,6 @@ impl Worker {
             }),
             threads: self.threads.unwrap_or_else(flags::cores),
             kernels: self.engine.kernels(),
-            device: match self.device {
-                Device::Cpu => lockstep_worker::Device::Cpu,
-                Device::Cuda => lockstep_worker::Device::cuda()?,
-            },
             cache_bytes: u64::from(self.cache_mib) << 20,
             shared_memory: self.engine.shared_memory(),
             join_timeout: Duration::from_secs(self.join_timeout.into()),

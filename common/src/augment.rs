@@ -11,18 +11,18 @@ use crate::recipe::Recipe;
 use crate::tensor::{Line, floats, floats_mut};
 
 /// The amounts of a recipe's distortion.
-pub struct Augmenter {
+pub(crate) struct Augmenter {
     shape: Shape,
     map: PixelMap,
-    pub rotation_radians: f32,
-    pub scale: f32,
-    pub stretch: f32,
-    pub slant: f32,
-    pub shift: f32,
-    pub elastic_alpha: f32,
+    rotation_radians: f32,
+    scale: f32,
+    stretch: f32,
+    slant: f32,
+    shift: f32,
+    elastic_alpha: f32,
     /// How much each row, and each column, of noise moves each row, and each column, of pixels.
-    pub row_weights: Vec<Vec<Line>>,
-    pub column_weights: Vec<Vec<Line>>,
+    row_weights: Vec<Vec<Line>>,
+    column_weights: Vec<Vec<Line>>,
 }
 
 /// Each buffer has one entry per pixel, in rows of whole lines, unless it says otherwise.

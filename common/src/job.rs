@@ -127,7 +127,7 @@ impl Job {
         self.train.select(items.map(|item| self.deal[position(item)] as usize))
     }
 
-    pub fn all_shards(&self) -> BTreeMap<u32, Arc<Dataset>> {
+    fn all_shards(&self) -> BTreeMap<u32, Arc<Dataset>> {
         let whole = |shard| (shard, self.shard(shard, 0..self.plan.shard_samples(shard)).into());
         (0..self.plan.shards()).map(whole).collect()
     }

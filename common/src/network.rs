@@ -164,20 +164,6 @@ impl Network {
         parameters
     }
 
-    /// For each line of a packed buffer, its place if each layer were a single panel.
-    pub fn lines_in_whole_rows(&self) -> Vec<u32> {
-        let mut places = Vec::with_capacity(self.lines());
-        for layer in &self.layers {
-            let (start, width) = (places.len(), Line::count(layer.outputs));
-            for panel in &layer.panels {
-                for first in (0..=layer.inputs).map(|row| start + row * width + panel.column) {
-                    places.extend(first as u32..(first + panel.width) as u32);
-                }
-            }
-        }
-        places
-    }
-
     pub(crate) fn is_biases(&self, tile: &Tile) -> bool {
         tile.rows.start == self.layers[tile.layer].inputs
     }

@@ -1,6 +1,5 @@
 //! SGD, Adam and AdamW as PyTorch defines them, on one tile at a time.
 
-use bytemuck::{Pod, Zeroable};
 use fearless_simd::{Bytes, Simd, SimdBase, SimdFloat, SimdMask, dispatch, f32x16, u32x16};
 use rayon::prelude::*;
 
@@ -56,10 +55,9 @@ impl<'a> From<&'a [Line]> for Gradient<'a> {
     }
 }
 
-/// The constants of one step's update. The GPU's kernels read them in this layout.
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-pub struct Update {
+/// The constants of one step's update.
+#[derive(Clone, Copy)]
+pub(crate) struct Update {
     /// 0 for plain SGD, 1 with momentum, 2 for Adam.
     moments: u32,
     per_sample: f32,

@@ -11,18 +11,18 @@ use crate::tree::Node;
 
 /// Writes the sum of a node's copies along the tree, and returns that of their losses.
 /// `train_copy` writes one shard's parameters after the round, and returns its loss.
-pub fn sum_copies<E>(
+pub(crate) fn sum_copies(
     kernels: Kernels,
     node: Node,
     sum: &mut [Line],
-    train_copy: &mut impl FnMut(Node, &mut [Line]) -> Result<f64, E>,
-) -> Result<f64, E> {
+    train_copy: &mut impl FnMut(Node, &mut [Line]) -> f64,
+) -> f64 {
     let Some([left, right]) = node.halves() else { return train_copy(node, sum) };
-    let left_loss = sum_copies(kernels, left, sum, train_copy)?;
+    let left_loss = sum_copies(kernels, left, sum, train_copy);
     let mut addend = vec![Line::ZERO; sum.len()];
-    let right_loss = sum_copies(kernels, right, &mut addend, train_copy)?;
+    let right_loss = sum_copies(kernels, right, &mut addend, train_copy);
     kernels.add(sum, &addend);
-    Ok(left_loss + right_loss)
+    left_loss + right_loss
 }
 
 /// False if a parameter is not finite.

@@ -24,11 +24,7 @@ const RECIPE: &str = "
 
 /// The fingerprint that this process gets.
 pub fn self_check(kernels: Kernels) -> Result<String> {
-    let job = self_check_job()?;
-    Ok(job.model(&job.train_alone(kernels)?).fingerprint())
-}
-
-pub fn self_check_job() -> Result<Job> {
     let data = Data { train: Dataset::synthetic(30, 0), test: Dataset::synthetic(3, 1) };
-    Job::new(Recipe::parse(RECIPE, &[])?, data, None)
+    let job = Job::new(Recipe::parse(RECIPE, &[])?, data, None)?;
+    Ok(job.model(&job.train_alone(kernels)?).fingerprint())
 }

@@ -9,7 +9,7 @@ use crate::random::{Purpose, Random};
 use crate::tree::Node;
 
 #[derive(Default)]
-pub struct Shards(BTreeMap<u32, Shard>);
+pub(crate) struct Shards(BTreeMap<u32, Shard>);
 
 struct Shard {
     data: Arc<Dataset>,
@@ -19,7 +19,6 @@ struct Shard {
 }
 
 impl Shards {
-    /// Takes the whole shards to compute on from now on. Computing on any other is a bug.
     pub fn hold(&mut self, plan: &Plan, shards: BTreeMap<u32, Arc<Dataset>>) {
         self.0.retain(|number, _| shards.contains_key(number));
         for (number, data) in shards {

@@ -74,21 +74,13 @@ impl State {
         self.count_round(plan, tree::add_up(sums.iter().map(|sum| (sum.node, sum.loss))), finite)
     }
 
-    /// Takes one round, from the root's sum. `sum` writes that as [`crate::Trainer::sum`] does.
-    pub fn take_round<E: From<Diverged>>(
+    /// Moves the totals past a round that had this loss, and left the parameters `finite` or not.
+    pub(crate) fn count_round(
         &mut self,
         plan: &Plan,
-        kernels: Kernels,
-        sum: impl FnOnce(&[Line], u64, Node, &mut [Line]) -> Result<f64, E>,
-    ) -> Result<(), E> {
-        let (node, mut values) =
-            (Node::root(plan.shards()), vec![Line::ZERO; plan.network.lines()]);
-        let loss = sum(&self.parameters(plan), self.step, node, &mut values)?;
-        Ok(self.apply(plan, kernels, &[Sum { node, loss, gradient: values.into() }])?)
-    }
-
-    /// Moves the totals past a round that had this loss, and left the parameters `finite` or not.
-    pub fn count_round(&mut self, plan: &Plan, loss: f64, finite: bool) -> Result<(), Diverged> {
+        loss: f64,
+        finite: bool,
+    ) -> Result<(), Diverged> {
         if plan.positions(self.step).start == 0 {
             self.epoch_loss = 0.0;
         }

@@ -1,7 +1,7 @@
 //! Computes a job's gradients and steps from the shards that it holds, on the current rayon pool.
 
 use std::collections::BTreeMap;
-use std::convert::Infallible;
+
 use std::sync::Arc;
 
 use rayon::prelude::*;
@@ -11,12 +11,12 @@ use crate::data::Dataset;
 use crate::kernels::{Kernels, MASK_BITS};
 use crate::network::Tile;
 use crate::optimizer::{Update, change_tiles};
-use crate::passes::{self, BLOCKS_TOGETHER, Block, Dropout, Transposed};
+use crate::passes::{self, BLOCKS_TOGETHER, Block, Transposed};
 use crate::plan::Plan;
 use crate::random::{Purpose, Random};
 use crate::rounds::sum_copies;
 use crate::shards::Shards;
-use crate::state::{Diverged, State};
+use crate::state::{Diverged, State, Sum};
 use crate::tensor::Line;
 use crate::tree::{self, Node};
 
@@ -67,7 +67,7 @@ impl Trainer {
         &self.plan
     }
 
-    /// See [`Shards::hold`].
+    /// Takes the whole shards to compute on from now on. Computing on any other is a bug.
     pub fn hold(&mut self, shards: BTreeMap<u32, Arc<Dataset>>) {
         self.shards.hold(&self.plan, shards);
     }
@@ -76,10 +76,9 @@ impl Trainer {
     /// [`crate::Sum`].
     pub fn sum(&mut self, parameters: &[Line], step: u64, node: Node, sum: &mut [Line]) -> f64 {
         if self.plan.has_local_steps() {
-            let Ok(loss) = sum_copies(self.kernels, node, sum, &mut |shard, trained| {
-                Ok::<_, Infallible>(self.train_copy(parameters, step, shard, trained))
+            return sum_copies(self.kernels, node, sum, &mut |shard, trained| {
+                self.train_copy(parameters, step, shard, trained)
             });
-            return loss;
         }
         let pending = self.propagate(parameters, step, node);
         self.write_gradient(&pending, sum);
@@ -89,10 +88,14 @@ impl Trainer {
     /// Takes one whole round, with the same bits as [`State::apply`] on any cover of sums.
     pub fn step(&mut self, state: &mut State) -> Result<(), Diverged> {
         if self.plan.has_local_steps() {
-            let (plan, kernels) = (self.plan.clone(), self.kernels);
-            return state.take_round(&plan, kernels, |from, step, root, sum| {
-                Ok(self.sum(from, step, root, sum))
-            });
+            let (node, mut sum) =
+                (Node::root(self.plan.shards()), vec![Line::ZERO; state.values.len()]);
+            let loss = self.sum(&state.values, state.step, node, &mut sum);
+            return state.apply(
+                &self.plan,
+                self.kernels,
+                &[Sum { node, loss, gradient: sum.into() }],
+            );
         }
         let (loss, finite) =
             self.descend(state.values.make_mut(), state.step, Node::root(self.plan.shards()));
@@ -193,7 +196,7 @@ impl Trainer {
                 data.labels()[item]
             });
             if recipe.dropout > 0.0 {
-                block.draw_dropout(Dropout::of(recipe), |row| random(Purpose::Dropout, row));
+                block.draw_dropout(recipe.dropout, |row| random(Purpose::Dropout, row));
             }
         };
         let blocks = &mut blocks[..group.count() as usize * blocks_per_shard];
@@ -201,7 +204,8 @@ impl Trainer {
         let together = blocks.len().div_ceil(rayon::current_num_threads()).min(most);
         blocks.par_chunks_mut(together).enumerate().for_each(|(chunk, blocks)| {
             (chunk * together..).zip(blocks.iter_mut()).for_each(|(i, block)| fill(i, block));
-            passes::train(*kernels, plan, parameters, transposed, blocks);
+            passes::forward(*kernels, &plan.network, parameters, blocks);
+            passes::backward(*kernels, transposed, recipe, blocks);
         });
     }
 

@@ -11,8 +11,7 @@ use tokio::sync::{mpsc, oneshot};
 
 use crate::chores::{Chores, Run};
 use crate::machine::{
-    Action, Checkpoint, Cluster, Event, Notice, Profile, Record, RunId, Ticket, Time, Wish,
-    WorkerId,
+    Action, Checkpoint, Cluster, Event, Notice, Profile, RunId, Ticket, Time, WorkerId,
 };
 use crate::session::{Orders, Outgoing};
 
@@ -64,18 +63,6 @@ impl Handle {
     pub fn stop(&self) {
         let handle = self.clone();
         tokio::spawn(async move { handle.tell(Event::Stop).await });
-    }
-
-    /// Gives up a job until this coordinator ends. Nothing is stored.
-    pub fn set_aside(&self, id: String) {
-        let cancel = move |cluster: &mut Cluster, now| {
-            if let Some(record) = cluster.record(&id).cloned() {
-                let ticket = Ticket { wish: Wish::Cancel, ..record.ticket };
-                cluster.handle(now, Event::Filed(Record { ticket, ..record }.into()));
-            }
-        };
-        let handle = self.clone();
-        tokio::spawn(async move { handle.ask(cancel).await });
     }
 
     pub(crate) fn new() -> (Self, mpsc::Receiver<Input>) {

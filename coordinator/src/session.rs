@@ -200,10 +200,7 @@ impl Session {
                         self.handle.tell(Event::Transport(self.id, OVER_GRPC)).await;
                     }
                 }
-                Some((mut kind, tensor)) => {
-                    if let report::Kind::Declined(declined) = &mut kind {
-                        declined.reason = printable(&declined.reason);
-                    }
+                Some((kind, tensor)) => {
                     self.handle.tell(Event::Report(self.id, kind, tensor)).await;
                 }
             }

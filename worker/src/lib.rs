@@ -4,7 +4,6 @@
 
 mod cache;
 mod compute;
-mod engine;
 mod session;
 
 use std::path::PathBuf;
@@ -14,11 +13,10 @@ use anyhow::{Context, Result};
 use lockstep_common::Kernels;
 use lockstep_proto::{Address, TokenSource, wire};
 use tokio::sync::watch;
-use tracing::{info, warn};
+use tracing::warn;
 
 use crate::cache::Cache;
 use crate::compute::Computer;
-pub use crate::engine::Device;
 use crate::session::{Failure, Session};
 
 const FIRST_RETRY: Duration = Duration::from_millis(20);
@@ -33,7 +31,6 @@ pub struct Options {
     pub name: String,
     pub threads: usize,
     pub kernels: Kernels,
-    pub device: Device,
     pub cache_bytes: u64,
     /// Where to look for shared memory. `None` forbids it.
     pub shared_memory: Option<PathBuf>,
@@ -49,20 +46,16 @@ struct Worker {
     computer: Computer,
 }
 
-/// Works until `stop` completes, the coordinator refuses this worker, or its device fails.
+/// Works until `stop` completes, or until the coordinator refuses this worker.
 pub async fn run(options: Options, stop: impl Future<Output = ()>) -> Result<()> {
-    let (computer, device_failure) = Computer::start(&options)?;
-    let hello = wire::Hello::of_this_process(options.kernels)?;
-    options.device.name().inspect(|name| info!("computing on {name}"));
     let worker = Worker {
-        computer,
+        computer: Computer::start(options.threads, options.kernels)?,
         hello: wire::Hello {
             name: options.name.clone(),
             threads: options.threads as u32,
             cache_bytes: options.cache_bytes,
             wants_shared_memory: options.shared_memory.is_some(),
-            self_check: options.device.self_check()?.unwrap_or(hello.self_check),
-            ..hello
+            ..wire::Hello::of_this_process(options.kernels)?
         },
         cache: Cache::default(),
         options,
@@ -76,7 +69,6 @@ pub async fn run(options: Options, stop: impl Future<Output = ()>) -> Result<()>
     tokio::select! {
         result = worker.keep_connected(is_stopping) => result,
         () = hand_over => Ok(()),
-        Ok(error) = device_failure => Err(error),
     }
 }
 

@@ -4,7 +4,6 @@ mod chaos;
 mod download;
 mod faults;
 mod files;
-mod gpu;
 mod http;
 mod jobs;
 mod rounds;

@@ -1,28 +1,10 @@
-//! The output functions and the losses, on an exponential and a logarithm of our own that are the
-//! same everywhere.
+//! The output functions and the losses, on an exponential of our own that is the same everywhere.
 
 use fearless_simd::{Select, Simd, SimdBase, SimdFloat, dispatch, f32x16, i32x16};
 
 use super::{Kernels, load, store};
 use crate::recipe::{Loss, Output, Recipe};
 use crate::tensor::{Line, floats, floats_mut};
-
-/// What the outputs should be: `on_each` for every class, and `on_label` more for the right one.
-pub struct Targets {
-    pub on_each: f32,
-    pub on_label: f32,
-}
-
-impl Targets {
-    pub fn new(recipe: &Recipe, classes: usize) -> Self {
-        let (smoothing, [low, high]) =
-            (recipe.label_smoothing as f32, recipe.targets.map(|t| t as f32));
-        Self {
-            on_each: low + (high - low) * smoothing / classes as f32,
-            on_label: (high - low) * (1.0 - smoothing),
-        }
-    }
-}
 
 impl Kernels {
     /// Returns one sample's loss and writes its derivative by the logits, with zeros as padding.
@@ -35,26 +17,26 @@ impl Kernels {
     ) -> f32 {
         let (top, total) = self.output(recipe.output, logits, classes, deltas);
         let (scores, outputs) = (&floats(logits)[..classes], &mut floats_mut(deltas)[..classes]);
-        let Targets { on_each, on_label } = Targets::new(recipe, classes);
+        let (smoothing, [low, high]) =
+            (recipe.label_smoothing as f32, recipe.targets.map(|t| t as f32));
+        let on_each = low + (high - low) * smoothing / classes as f32;
+        let on_label = (high - low) * (1.0 - smoothing);
         if recipe.loss == Loss::CrossEntropy {
-            // From the logits, because a small output may have been flushed to zero.
-            let loss = match recipe.output {
+            outputs.iter_mut().for_each(|output| *output -= on_each);
+            outputs[label] -= on_label;
+            // From the logits, because an output may have been flushed to zero.
+            return match recipe.output {
                 Output::Softmax => {
                     let all_gaps: f32 = scores.iter().map(|score| top - score).sum();
-                    ln(total.into()) + on_label * (top - scores[label]) + on_each * all_gaps
+                    libm::logf(total) + on_label * (top - scores[label]) + on_each * all_gaps
                 }
                 Output::Sigmoid => {
-                    let each = scores.iter().zip(outputs.iter()).map(|(&score, &output)| {
-                        let larger = if score < 0.0 { 1.0 - output } else { output };
-                        let softplus = (score + score.abs()) / 2.0 + ln(1.0 / f64::from(larger));
-                        softplus - on_each * score
-                    });
+                    let softplus =
+                        |x: f32| (x + x.abs()) / 2.0 + libm::log1pf(libm::expf(-x.abs()));
+                    let each = scores.iter().map(|&score| softplus(score) - on_each * score);
                     each.sum::<f32>() - on_label * scores[label]
                 }
             };
-            outputs.iter_mut().for_each(|output| *output -= on_each);
-            outputs[label] -= on_label;
-            return loss;
         }
 
         let error =
@@ -125,26 +107,9 @@ pub(super) fn exp<S: Simd>(simd: S, x: f32x16<S>) -> f32x16<S> {
     x.simd_lt(-40.0).select(f32x16::splat(simd, 0.0), series * power)
 }
 
-/// ln x for a finite x >= 1.
-fn ln(x: f64) -> f32 {
-    let doublings = (x.to_bits() >> 52) as i64 - 1023;
-    let rest = f64::from_bits(x.to_bits().wrapping_sub((doublings as u64) << 52));
-    let ratio = (rest - 1.0) / (rest + 1.0);
-    let odd = [15.0, 13.0, 11.0, 9.0, 7.0, 5.0, 3.0, 1.0];
-    let series = odd.iter().fold(0.0, |series, odd| series * (ratio * ratio) + 2.0 / odd);
-    (doublings as f64 * std::f64::consts::LN_2 + ratio * series) as f32
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn ln_is_accurate() {
-        for x in (0..9000).map(|step| 1.001f64.powi(step)) {
-            assert!((f64::from(ln(x)) - x.ln()).abs() <= 1e-7 * x.ln(), "ln {x}");
-        }
-    }
 
     #[test]
     fn exp_is_accurate_and_the_same_everywhere() {

@@ -9,7 +9,6 @@ mod transpose;
 
 use fearless_simd::{Level, Select, Simd, SimdBase, f32x16};
 
-pub use loss::Targets;
 pub(crate) use multiply::{Product, Sparse, Start};
 
 use crate::tensor::Line;

@@ -2,7 +2,6 @@
 
 use std::ops::Range;
 
-use super::Dropout;
 use crate::kernels::{Kernels, MASK_BITS, Sparse};
 use crate::network::Network;
 use crate::random::Random;
@@ -64,18 +63,15 @@ impl Block {
     }
 
     /// Chooses the units to drop, for each row from its own stream.
-    pub fn draw_dropout(
-        &mut self,
-        Dropout { threshold, factor, .. }: Dropout,
-        random: impl Fn(usize) -> Random,
-    ) {
+    pub fn draw_dropout(&mut self, rate: f64, random: impl Fn(usize) -> Random) {
         let hidden = &self.activations[1..self.activations.len() - 1];
         if self.dropout.is_empty() {
             let like =
                 |matrix: &Matrix| Matrix::new(matrix.lines.len() / matrix.stride, matrix.columns);
             self.dropout = hidden.iter().map(like).collect();
         }
-        let mut draws = [0; Dropout::DRAWN_TOGETHER];
+        let (threshold, factor) = ((rate * 65_536.0) as u16, (1.0 / (1.0 - rate)) as f32);
+        let mut draws = [0; 4 * Line::FLOATS];
         for row in 0..self.labels.len() {
             let mut random = random(row);
             for Matrix { lines, stride, columns, .. } in &mut self.dropout {

@@ -5,18 +5,15 @@
 
 mod block;
 mod gradient;
-mod sequence;
 
 use rayon::prelude::*;
 
 pub(crate) use block::{Block, Matrix};
 pub(crate) use gradient::{lone_gradient, with_tile_gradient};
-pub use sequence::{Dropout, Pass};
 
 use crate::kernels::{Kernels, MASK_BITS, Product, Start};
 use crate::network::{Layer, Network};
-use crate::plan::Plan;
-use crate::recipe::{Activation, Recipe};
+use crate::recipe::Recipe;
 use crate::tensor::{Line, PARALLEL_LINES};
 
 /// How many blocks go through a layer together.
@@ -32,91 +29,59 @@ pub(crate) fn forward(
     parameters: &[Line],
     blocks: &mut [Block],
 ) {
-    for pass in network.passes() {
-        let Pass::Forward { layer, activation } = pass else { break };
-        forward_layer(kernels, (layer, &network.layers[layer]), parameters, activation, blocks);
-    }
-}
-
-/// Takes every block from its inputs and labels to where its gradient can be taken.
-pub(crate) fn train(
-    kernels: Kernels,
-    Plan { network, recipe, .. }: &Plan,
-    parameters: &[Line],
-    transposed: &[Transposed],
-    blocks: &mut [Block],
-) {
-    for pass in network.passes() {
-        match pass {
-            Pass::Forward { layer, activation } => {
-                let layer = (layer, &network.layers[layer]);
-                forward_layer(kernels, layer, parameters, activation, blocks);
+    for (index, layer) in network.layers.iter().enumerate() {
+        apply(kernels, layer, parameters, blocks, |block| {
+            let (before, after) = block.activations.split_at_mut(index + 1);
+            (&before[index], &mut after[0])
+        });
+        if index + 1 < network.layers.len() {
+            for Block { activations, dropout, .. } in blocks.iter_mut() {
+                activations[index + 1].for_each_row(|lines, masks, row| {
+                    kernels.activate(network.functions.activation, lines, masks, row);
+                    if let Some(factors) = dropout.get(index) {
+                        kernels.scale(factors.row(row), lines, masks, row);
+                    }
+                });
             }
-            Pass::Loss => blocks.iter_mut().for_each(|block| loss(kernels, recipe, block)),
-            Pass::Backward { layer, activation } => {
-                let slope = (activation, Dropout::of(recipe).kept);
-                backward_layer(kernels, (layer, &transposed[layer - 1]), slope, blocks);
-            }
-            // The sums themselves are left to `with_tile_gradient`.
-            Pass::Gradient => (blocks.iter_mut())
-                .flat_map(|block| &mut block.activations[..network.layers.len()])
-                .for_each(|matrix| matrix.transpose_masks(kernels)),
         }
     }
 }
 
-fn forward_layer(
+/// Fills every block's losses and deltas from its activations and labels.
+pub(crate) fn backward(
     kernels: Kernels,
-    (index, layer): (usize, &Layer),
-    parameters: &[Line],
-    activation: Option<Activation>,
+    transposed: &[Transposed],
+    recipe: &Recipe,
     blocks: &mut [Block],
 ) {
-    apply(kernels, layer, parameters, blocks, |block| {
-        let (before, after) = block.activations.split_at_mut(index + 1);
-        (&before[index], &mut after[0])
-    });
-    let Some(activation) = activation else { return };
-    for Block { activations, dropout, .. } in blocks {
-        activations[index + 1].for_each_row(|lines, masks, row| {
-            kernels.activate(activation, lines, masks, row);
-            if let Some(factors) = dropout.get(index) {
-                kernels.scale(factors.row(row), lines, masks, row);
-            }
+    for Block { activations, deltas, labels, losses, .. } in blocks.iter_mut() {
+        let (logits, deltas) = (&activations[transposed.len() + 1], &mut deltas[transposed.len()]);
+        losses.clear();
+        deltas.for_each_row(|lines, masks, row| {
+            let label = (logits.columns, usize::from(labels[row]));
+            losses.push(kernels.loss(recipe, logits.row(row), label, lines));
+            kernels.mark(lines, masks, row);
         });
     }
-}
-
-fn loss(kernels: Kernels, recipe: &Recipe, block: &mut Block) {
-    let Block { activations, deltas, labels, losses, .. } = block;
-    let last = deltas.len() - 1;
-    let logits = &activations[last + 1];
-    losses.clear();
-    deltas[last].for_each_row(|lines, masks, row| {
-        let label = (logits.columns, usize::from(labels[row]));
-        losses.push(kernels.loss(recipe, logits.row(row), label, lines));
-        kernels.mark(lines, masks, row);
-    });
-}
-
-fn backward_layer(
-    kernels: Kernels,
-    (index, Transposed { layer, weights }): (usize, &Transposed),
-    (activation, kept): (Activation, f32),
-    blocks: &mut [Block],
-) {
-    apply(kernels, layer, weights, blocks, |block| {
-        let (before, after) = block.deltas.split_at_mut(index);
-        (&after[0], &mut before[index - 1])
-    });
-    for Block { activations, deltas, dropout, .. } in blocks {
-        deltas[index - 1].for_each_row(|lines, masks, row| {
-            if let Some(factors) = dropout.get(index - 1) {
-                kernels.scale(factors.row(row), lines, masks, row);
-            }
-            let outputs = (activations[index].row(row), kept);
-            kernels.activate_backward(activation, outputs, lines, masks, row);
+    for (index, Transposed { layer, weights }) in transposed.iter().enumerate().rev() {
+        apply(kernels, layer, weights, blocks, |block| {
+            let (before, after) = block.deltas.split_at_mut(index + 1);
+            (&after[0], &mut before[index])
         });
+        for Block { activations, deltas, dropout, .. } in blocks.iter_mut() {
+            deltas[index].for_each_row(|lines, masks, row| {
+                if let Some(factors) = dropout.get(index) {
+                    kernels.scale(factors.row(row), lines, masks, row);
+                }
+                let outputs = (activations[index + 1].row(row), (1.0 - recipe.dropout) as f32);
+                kernels.activate_backward(recipe.activation, outputs, lines, masks, row);
+            });
+        }
+    }
+    for block in blocks {
+        block.activations[..=transposed.len()]
+            .iter_mut()
+            .for_each(|matrix| matrix.transpose_masks(kernels));
     }
 }
 

@@ -65,8 +65,7 @@ pub enum Notice {
         fingerprint: String,
     },
     Failed(String),
-    /// The last worker has declined the job, which waits for one with room for it.
-    Declined,
+
     /// The job is paused or cancelled, or the coordinator stops. These steps will not be redone.
     Stopped {
         saved_steps: u64,

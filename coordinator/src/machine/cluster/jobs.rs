@@ -10,8 +10,8 @@ use crate::machine::{
     Action, Checkpoint, Chore, Epoch, Machine, Notice, Outcome, Progress, Record, Time, Wish,
 };
 
-/// How many jobs may be open beyond one per worker: those that are being saved, that have been
-/// declined or have lost their workers, and the next in line.
+/// How many jobs may be open beyond one per worker: those that are being saved, that have lost
+/// their workers, and the next in line.
 const SPARE_RUNS: usize = 8;
 
 impl Cluster {
@@ -70,10 +70,7 @@ impl Cluster {
     /// Keeps one job ready beyond those that have workers, so that no worker waits for the disk.
     pub(super) fn open_next(&mut self) {
         while !self.is_stopping && !self.queue.is_empty() {
-            let is_wanting = |run: &&RunId| {
-                !self.is_declined_by_all(**run)
-                    && self.machines.get(run).is_none_or(Machine::is_hiring)
-            };
+            let is_wanting = |run: &&RunId| self.machines.get(run).is_none_or(Machine::is_hiring);
             let workers = self.seats.len();
             if self.open.values().filter(is_wanting).count() > workers
                 || self.open.len() >= workers + SPARE_RUNS
@@ -139,7 +136,7 @@ impl Cluster {
         let failure = progress.filter(|_| matches!(record.outcome, Some(Outcome::Failed { .. })));
         self.actions.push(Action::Chore(run, Chore::Close(failure)));
         self.open.remove(&id);
-        self.seats.values_mut().for_each(|seat| drop(seat.declined.remove(&run)));
+
         self.line_up();
     }
 

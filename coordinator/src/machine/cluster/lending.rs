@@ -33,7 +33,7 @@ impl Cluster {
     pub(super) fn lend_one(&mut self, now: Time, id: WorkerId) {
         // A job that is being opened is about to have a better claim.
         let is_pressing = |&(claim, _): &(Claim, _)| claim == Claim::First || !self.is_opening();
-        if let Some((_, run)) = self.best_claim(id).filter(is_pressing) {
+        if let Some((_, run)) = self.best_claim().filter(is_pressing) {
             let worker = self.free.remove(&id).expect("it is free");
             self.machines.entry(run).and_modify(|machine| machine.admit(now, id, worker));
             let seat = self.seats.get_mut(&id).expect("a worker has a seat");
@@ -56,10 +56,6 @@ impl Cluster {
         }
     }
 
-    pub(super) fn is_declined_by_all(&self, run: RunId) -> bool {
-        !self.seats.is_empty() && self.seats.values().all(|seat| seat.declined.contains_key(&run))
-    }
-
     /// Calls a worker back from the job that misses it least, if another has a better claim to it.
     /// It is one at a time, so that two are never called for one place.
     fn recall(&mut self) -> bool {
@@ -74,8 +70,8 @@ impl Cluster {
             let id = machine.team.last(&machine.workers)?;
             Some((claim(machine, machine.hands() - 1), run, id))
         };
-        let is_wanted_more = |&(own, _, id): &(Claim, RunId, WorkerId)| {
-            self.best_claim(id).is_some_and(|(other, _)| other < own.min(Claim::Standby(0)))
+        let is_wanted_more = |&(own, ..): &(Claim, RunId, WorkerId)| {
+            self.best_claim().is_some_and(|(other, _)| other < own.min(Claim::Standby(0)))
         };
         let mut spares: Vec<_> = self.hiring().filter_map(spare).collect();
         spares.retain(|(own, ..)| *own != Claim::First);
@@ -85,9 +81,8 @@ impl Cluster {
         true
     }
 
-    fn best_claim(&self, id: WorkerId) -> Option<(Claim, RunId)> {
-        let willing = self.hiring().filter(|(run, _)| !self.seats[&id].declined.contains_key(run));
-        willing.map(|(run, machine)| (claim(machine, machine.hands()), run)).min()
+    fn best_claim(&self) -> Option<(Claim, RunId)> {
+        self.hiring().map(|(run, machine)| (claim(machine, machine.hands()), run)).min()
     }
 
     fn hiring(&self) -> impl Iterator<Item = (RunId, &Machine)> {

@@ -61,8 +61,6 @@ struct Seat {
     run: Option<RunId>,
     /// It has been told that there is no job for it.
     is_resting: bool,
-    /// The open jobs that it has no room for, and why.
-    declined: BTreeMap<RunId, String>,
 }
 
 impl Cluster {

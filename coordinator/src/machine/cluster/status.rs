@@ -45,10 +45,9 @@ impl Cluster {
                 ..machine.worker_status(id, &machine.workers[&id])
             },
             None => {
-                let reason = match seat.declined.values().last() {
-                    Some(reason) => reason,
-                    None if self.is_opening() => "a job is being read from the disk",
-                    None => "there is no job to run",
+                let reason = match self.is_opening() {
+                    true => "a job is being read from the disk",
+                    false => "there is no job to run",
                 };
                 self.free[&id].status("idle", reason.to_owned(), Vec::new())
             }

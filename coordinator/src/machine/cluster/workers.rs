@@ -7,7 +7,7 @@ use tracing::{info, warn};
 
 use super::{Cluster, Seat};
 use crate::machine::worker::Worker;
-use crate::machine::{Action, Chore, Machine, Notice, Profile, Time, WorkerId};
+use crate::machine::{Action, Machine, Profile, Time, WorkerId};
 
 /// How many workers that are gone, and how many events, the status still shows.
 const DEPARTED_SHOWN: usize = 16;
@@ -40,7 +40,7 @@ impl Cluster {
                 self.unseat(id);
                 return self.actions.push(Action::Dismiss(id, None));
             }
-            (Kind::Declined(declined), _) => return self.excuse(id, declined),
+
             (report, Some(machine)) => machine.receive(now, id, report, tensor),
             (Kind::Held(_), None) => Ok(()),
             (_, None) => Err(anyhow!("a report came from a worker that has no job")),
@@ -68,23 +68,6 @@ impl Cluster {
                 true => self.note(now, id, "lost", "it has missed its deadline"),
                 false => self.note(now, id, "returned", ""),
             }
-        }
-    }
-
-    /// Takes a worker off a job that it has no room for. Other jobs may still have it.
-    fn excuse(&mut self, id: WorkerId, wire::Declined { job, reason }: wire::Declined) {
-        let seat = self.seats.get_mut(&id).expect("`receive` has found the seat");
-        let Some(run) = seat.run.take_if(|run| self.machines[run].job.id == job) else { return };
-        let worker = self.machines.get_mut(&run).and_then(|machine| machine.remove(id));
-        let worker = worker.expect("it was lent to this job");
-        let reason = format!("it has declined the job: {reason}");
-        warn!("worker {} is off job {job}; {reason}", worker.profile.name);
-        if self.open.get(&job) == Some(&run) {
-            seat.declined.insert(run, reason);
-        }
-        self.free.insert(id, worker);
-        if self.is_declined_by_all(run) {
-            self.pass_on(run, Chore::Announce(Notice::Declined));
         }
     }
 

@@ -24,7 +24,7 @@ fn any_faults_end_on_the_undisturbed_fingerprint() {
 }
 
 #[test]
-fn so_does_each_of_several_jobs_with_any_faults_pauses_and_refusals() {
+fn so_does_each_of_several_jobs_with_any_faults_and_pauses() {
     assert_eq!(failing_seeds(4), [0; 0]);
 }
 
@@ -128,7 +128,7 @@ fn disturbed(world: &mut World, workers: u64) -> Vec<Outcome> {
     }
     world.run_for(Duration::from_secs(60));
     join(world);
-    world.processes.last_mut().unwrap().declines = None;
+
     world.run_for(Duration::from_secs(600) * world.jobs.len() as u32);
     assert_eq!(world.refusals, [""; 0], "an honest worker was refused");
     let outcome = |shelved: &super::shelf::Shelved| {
@@ -151,9 +151,7 @@ fn join(world: &mut World) {
     if plan.shards() > 16 || world.random.below(3) == 0 {
         process.cache_bytes = world.random.below(4) * plan.shard_bytes(0) as u64;
     }
-    if world.jobs.len() > 1 && world.random.below(4) == 0 {
-        process.declines = Some(world.random.below(world.jobs.len() as u64) as usize);
-    }
+
     world.add(process);
 }
 

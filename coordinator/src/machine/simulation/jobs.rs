@@ -83,16 +83,3 @@ fn a_long_queue_keeps_few_jobs_in_memory() {
     assert_eq!(hands(&mut world)[..3], [1, 1, 0]);
     assert_eq!(world.coordinator.as_ref().unwrap().runs.len(), 3);
 }
-
-#[test]
-fn a_worker_that_declines_a_job_takes_another() {
-    let mut world = cluster(2, 1, Spread::Auto, 1);
-    world.processes[0].declines = Some(0);
-    assert_eq!(hands(&mut world), [0, 1]);
-    world.run_for(millis(10_000));
-    let status = world.status();
-    assert_eq!([&*status.jobs[0].state, &*status.jobs[1].state], ["waiting", "done"]);
-    assert_eq!(status.workers[0].reason, "it has declined the job: no room");
-    world.add(Process::new(millis(1)));
-    assert_eq!(hands(&mut world), [1, 0]);
-}

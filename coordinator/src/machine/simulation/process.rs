@@ -27,8 +27,7 @@ pub struct Process {
     /// Lines to leave out of each tensor that it sends.
     pub lines_cut: usize,
     pub connection: Option<Connection>,
-    /// The job that it has no room for.
-    pub declines: Option<usize>,
+
     /// The job of its last `Hold`, and the `shards_id` of what it holds.
     job: usize,
     shards_id: String,
@@ -164,10 +163,6 @@ impl World {
                     lease.until_step = limit.until_step;
                 }
                 return;
-            }
-            _ if process.declines == Some(process.job) => {
-                let declined = wire::Declined { job: job.id.clone(), reason: "no room".to_owned() };
-                return self.report(index, report::Kind::Declined(declined), Tensor::default());
             }
             order::Kind::Compute(compute) => {
                 assert_eq!(compute.job, job.id);
