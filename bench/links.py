@@ -68,12 +68,19 @@ def main() -> None:
     parser.add_argument("--epochs", type=int, default=12)
     parser.add_argument("--ddp-epochs", type=int, default=2)
     parser.add_argument("--ddp-accuracy", action="store_true", help="only run DDP's whole job")
+    parser.add_argument("--pairs", type=int, help="only alternate the baseline and `distant`")
     options = parser.parse_args()
     if options.ddp_accuracy:
         print(f"{DDP}: {ddp(FREE, 100)[1]:.2%}")
         return
 
     for link in map(LINKS.__getitem__, options.links):
+        if options.pairs:
+            for _ in range(options.pairs):
+                pair = [("accurate", 1), ("distant", 2)]
+                one, two = (fmean(lockstep(link, *each, options.epochs)[0][1:]) for each in pair)
+                print(f"{link}: {one:.2f} s and {two:.2f} s, {one / two:.2f} times", flush=True)
+            continue
         runs = {
             name: lockstep(link, *cluster, options.epochs) for name, cluster in CLUSTERS.items()
         }
