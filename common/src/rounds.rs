@@ -6,7 +6,7 @@
 use fearless_simd::dispatch;
 
 use crate::kernels::{Kernels, flush, load, store};
-use crate::tensor::{Line, floats};
+use crate::tensor::Line;
 use crate::tree::Node;
 
 /// Writes the sum of a node's copies along the tree, and returns that of their losses.
@@ -35,5 +35,5 @@ pub(crate) fn average(
     dispatch!(kernels.0, simd => for (parameter, sum) in parameters.iter_mut().zip(sum) {
         *parameter = store(flush(simd, load(simd, sum) * (1.0 / copies as f32)));
     });
-    floats(parameters).iter().fold(true, |all, value| all & value.is_finite())
+    parameters.iter().all(Line::is_finite)
 }

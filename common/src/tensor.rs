@@ -19,6 +19,11 @@ impl Line {
     pub fn count(floats: usize) -> usize {
         floats.div_ceil(Line::FLOATS)
     }
+
+    /// It looks at every value, which lets it be vectorized.
+    pub fn is_finite(&self) -> bool {
+        self.0.iter().fold(true, |all, value| all & value.is_finite())
+    }
 }
 
 /// One pass over fewer lines than this is over before another thread could have helped.

@@ -1,5 +1,5 @@
 //! What a team would cost, from its members' speeds and links. It knows nothing of shared cores and
-//! caches, so it only keeps out what is sure to lose; trials decide the rest.
+//! caches, so a team that it favours must still win a trial.
 
 use lockstep_common::Plan;
 

@@ -175,9 +175,10 @@ impl Ledger {
         let is_in_order = from < to && to <= self.plan.next_epoch_end(from).min(self.horizon());
         ensure!(is_in_order, "a lease went from step {from} to step {to} without a snapshot");
         let parameters = state.parameters(&self.plan);
-        let are_finite =
-            |line: &Line| line.0.iter().fold(true, |all, value| all & value.is_finite());
-        ensure!(parameters.iter().all(are_finite), "a lease sent a parameter that is not finite");
+        ensure!(
+            parameters.iter().all(Line::is_finite),
+            "a lease sent a parameter that is not finite"
+        );
         drop(parameters);
         // Frees the worker's shared memory for its next snapshot.
         state.values.make_mut();

@@ -105,7 +105,7 @@ impl Team {
     pub fn choose(&self, workers: &Workers) -> (Vec<WorkerId>, Option<WorkerId>) {
         let mut members = match &self.trial {
             Some(trial) => trial.members.clone(),
-            None => self.usable(workers).take(self.size).collect(),
+            None => self.incumbents(workers),
         };
         members.sort();
         let standby = self.usable(workers).find(|id| members.binary_search(id).is_err());
@@ -132,7 +132,7 @@ impl Team {
             return;
         }
         let (workers, saving_since) = (forecast.workers, *self.saving_since.get_or_insert(now));
-        let team: Vec<_> = self.usable(workers).take(self.size).collect();
+        let team = self.incumbents(workers);
         if let Some(id) = forecast.drag(&team) {
             self.demote(id);
             self.size = team.len() - 1;
@@ -242,6 +242,11 @@ impl Team {
             self.beaten.push(members);
             self.rest_until = now + SHORTEST_REST.max(loss.mul_f64(REST_PER_LOSS));
         }
+    }
+
+    /// The team, whether or not a challenger is on trial.
+    fn incumbents(&self, workers: &Workers) -> Vec<WorkerId> {
+        self.usable(workers).take(self.size).collect()
     }
 
     fn usable(&self, workers: &Workers) -> impl Iterator<Item = WorkerId> {
