@@ -1,8 +1,6 @@
 //! One recipe on one data set.
 
-use std::collections::BTreeMap;
 use std::ops::Range;
-use std::sync::Arc;
 
 use anyhow::{Result, ensure};
 use sha2::{Digest, Sha256};
@@ -127,11 +125,6 @@ impl Job {
         self.train.select(items.map(|item| self.deal[position(item)] as usize))
     }
 
-    fn all_shards(&self) -> BTreeMap<u32, Arc<Dataset>> {
-        let whole = |shard| (shard, self.shard(shard, 0..self.plan.shard_samples(shard)).into());
-        (0..self.plan.shards()).map(whole).collect()
-    }
-
     pub fn first_state(&self) -> State {
         let network = &self.plan.network;
         let mut values = match &self.start {
@@ -145,7 +138,8 @@ impl Job {
     /// A trainer that holds every shard.
     pub fn trainer(&self, kernels: Kernels) -> Trainer {
         let mut trainer = Trainer::new(self.plan.clone(), kernels);
-        trainer.hold(self.all_shards());
+        let whole = |shard| (shard, self.shard(shard, 0..self.plan.shard_samples(shard)).into());
+        trainer.hold((0..self.plan.shards()).map(whole).collect());
         trainer
     }
 

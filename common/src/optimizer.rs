@@ -58,19 +58,20 @@ impl<'a> From<&'a [Line]> for Gradient<'a> {
 /// The constants of one step's update.
 #[derive(Clone, Copy)]
 pub(crate) struct Update {
-    /// 0 for plain SGD, 1 with momentum, 2 for Adam.
-    moments: u32,
+    rule: Rule,
     per_sample: f32,
     /// Weight decay as a part of the gradient (SGD, Adam).
     decay: f32,
     /// Weight decay apart from the gradient (AdamW).
     shrink: f32,
     rate: f32,
-    /// For each moment, the factors of its old value and, under Adam, of the gradient.
-    keep: [f32; 2],
-    take: [f32; 2],
-    unbias: f32,
-    epsilon: f32,
+}
+
+#[derive(Clone, Copy)]
+enum Rule {
+    Sgd,
+    Momentum(f32),
+    Adam { keep: [f32; 2], take: [f32; 2], unbias: f32, epsilon: f32 },
 }
 
 impl Update {
@@ -83,44 +84,42 @@ impl Update {
             false => (step + 1, plan.positions(step).len()),
         };
         let warmth = (age as f64 / (recipe.sync_warmup + 1) as f64).min(1.0);
-        let rate = plan.learning_rate(step) * warmth;
+        let mut rate = plan.learning_rate(step) * warmth;
         let (decay, shrink) = match recipe.optimizer {
             Optimizer::AdamW => (0.0, 1.0 - rate * recipe.weight_decay),
             Optimizer::Sgd | Optimizer::Adam => (recipe.weight_decay, 1.0),
         };
-        let (keep, bias) = match recipe.optimizer {
-            Optimizer::Sgd => ([recipe.momentum, 0.0], [1.0; 2]),
+        let rule = match recipe.optimizer {
+            Optimizer::Sgd if recipe.momentum == 0.0 => Rule::Sgd,
+            Optimizer::Sgd => Rule::Momentum(recipe.momentum as f32),
             Optimizer::Adam | Optimizer::AdamW => {
-                (recipe.betas, recipe.betas.map(|beta| 1.0 - libm::pow(beta, age as f64)))
+                let bias = recipe.betas.map(|beta| 1.0 - libm::pow(beta, age as f64));
+                rate /= bias[0];
+                Rule::Adam {
+                    keep: recipe.betas.map(|beta| beta as f32),
+                    take: recipe.betas.map(|beta| (1.0 - beta) as f32),
+                    unbias: (1.0 / bias[1].sqrt()) as f32,
+                    epsilon: recipe.epsilon as f32,
+                }
             }
         };
-        Self {
-            moments: plan.moments() as u32,
-            per_sample: 1.0 / samples as f32,
-            decay: decay as f32,
-            shrink: shrink as f32,
-            rate: (rate / bias[0]) as f32,
-            keep: keep.map(|keep| keep as f32),
-            take: keep.map(|keep| (1.0 - keep) as f32),
-            unbias: (1.0 / bias[1].sqrt()) as f32,
-            epsilon: recipe.epsilon as f32,
-        }
+        let per_sample = 1.0 / samples as f32;
+        Self { rule, per_sample, decay: decay as f32, shrink: shrink as f32, rate: rate as f32 }
     }
 
     /// False if a parameter is not finite.
-    pub(crate) fn apply(self, kernels: Kernels, part: &mut Part, sums: Gradient) -> bool {
+    pub fn apply(self, kernels: Kernels, part: &mut Part, sums: Gradient) -> bool {
         let Part { parameters, first, second } = part;
-        let Self { keep, take, unbias, epsilon, .. } = self;
-        dispatch!(kernels.0, simd => match self.moments {
-            0 => self.descend(simd, parameters, sums, #[inline(always)] |_, gradient| gradient),
-            1 => {
+        dispatch!(kernels.0, simd => match self.rule {
+            Rule::Sgd => self.descend(simd, parameters, sums, #[inline(always)] |_, gradient| gradient),
+            Rule::Momentum(momentum) => {
                 self.descend(simd, parameters, sums, #[inline(always)] |index, gradient| {
-                    let velocity = flush(simd, load(simd, &first[index]) * keep[0] + gradient);
+                    let velocity = flush(simd, load(simd, &first[index]) * momentum + gradient);
                     first[index] = store(velocity);
                     velocity
                 })
             }
-            _ => {
+            Rule::Adam { keep, take, unbias, epsilon } => {
                 self.descend(simd, parameters, sums, #[inline(always)] |index, gradient| {
                     let mean = load(simd, &first[index]) * keep[0] + gradient * take[0];
                     let square = load(simd, &second[index]) * keep[1] + gradient * gradient * take[1];

@@ -164,7 +164,7 @@ impl Plan {
     }
 
     /// The most samples that a step takes from one shard.
-    pub fn shard_rows(&self) -> usize {
+    pub(crate) fn shard_rows(&self) -> usize {
         self.positions(0).len().div_ceil(self.shards as usize)
     }
 

@@ -67,16 +67,13 @@ impl Cluster {
             return false;
         }
         let spare = |(run, machine): (RunId, &Machine)| {
-            let id = machine.team.last(&machine.workers)?;
-            Some((claim(machine, machine.hands() - 1), run, id))
+            Some((claim(machine, machine.hands().checked_sub(1)?), run))
         };
-        let is_wanted_more = |&(own, ..): &(Claim, RunId, WorkerId)| {
+        let is_wanted_more = |&(own, _): &(Claim, RunId)| {
             self.best_claim().is_some_and(|(other, _)| other < own.min(Claim::Standby(0)))
         };
-        let mut spares: Vec<_> = self.hiring().filter_map(spare).collect();
-        spares.retain(|(own, ..)| *own != Claim::First);
-        spares.sort();
-        let Some((_, run, _)) = spares.into_iter().rfind(is_wanted_more) else { return false };
+        let least_missed = self.hiring().filter_map(spare).max();
+        let Some((_, run)) = least_missed.filter(is_wanted_more) else { return false };
         self.machines.entry(run).and_modify(Machine::recall_one);
         true
     }
