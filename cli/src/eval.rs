@@ -55,8 +55,7 @@ impl Eval {
         }
         let (accuracy, correct, total) =
             (evaluation.accuracy(), evaluation.correct(), evaluation.total());
-        let confusion: Vec<Vec<u64>> =
-            evaluation.confusion.outer_iter().map(|row| row.to_vec()).collect();
+        let confusion: Vec<Vec<u64>> = evaluation.confusion().collect();
         let fingerprint = model.fingerprint();
         if self.json {
             let fields = json!({
@@ -76,7 +75,7 @@ impl Eval {
             &["recall", "precision"].map(String::from),
         ];
         let rows = confusion.iter().enumerate().map(|(class, counts)| {
-            let shares = [counts.iter().sum(), evaluation.confusion.column(class).sum()]
+            let shares = [counts.iter().sum(), confusion.iter().map(|row| row[class]).sum()]
                 .map(|all| share(class, all));
             let counts = counts.iter().map(u64::to_string);
             [model.classes[class].clone()].into_iter().chain(counts).chain(shares).collect()

@@ -1,7 +1,6 @@
 //! Classifies a data set and counts the results.
 
 use anyhow::Result;
-use ndarray::Array2;
 use rayon::prelude::*;
 
 use crate::data::Dataset;
@@ -11,9 +10,10 @@ use crate::network::Network;
 use crate::passes::{self, BLOCKS_TOGETHER, Block};
 use crate::tensor::{Line, floats};
 
+/// It keeps no confusion matrix, whose size would be the square of the number of classes.
 pub struct Evaluation {
-    /// Counts by (true class, predicted class).
-    pub confusion: Array2<u64>,
+    /// For each class, how many of its samples were recognized.
+    pub correct_by_class: Vec<u64>,
     /// Each wrong answer's sample, true class and predicted class.
     pub mistakes: Vec<[usize; 3]>,
 }
@@ -28,27 +28,44 @@ pub struct Prediction {
 
 impl Evaluation {
     pub fn correct(&self) -> u64 {
-        self.confusion.diag().sum()
+        self.correct_by_class.iter().sum()
     }
 
     pub fn total(&self) -> u64 {
-        self.confusion.sum()
+        self.correct() + self.mistakes.len() as u64
     }
 
     pub fn accuracy(&self) -> f64 {
         self.correct() as f64 / self.total() as f64
+    }
+
+    /// The rows of the confusion matrix: for each true class, the count of each predicted one.
+    pub fn confusion(&self) -> impl Iterator<Item = Vec<u64>> + '_ {
+        let classes = self.correct_by_class.len();
+        let mut answers = vec![Vec::new(); classes];
+        for &[_, label, predicted] in &self.mistakes {
+            answers[label].push(predicted);
+        }
+        answers.into_iter().enumerate().map(move |(label, answers)| {
+            let mut row = vec![0; classes];
+            row[label] = self.correct_by_class[label];
+            answers.into_iter().for_each(|predicted| row[predicted] += 1);
+            row
+        })
     }
 }
 
 impl Model {
     /// The data's classes are matched to the model's by name.
     pub fn evaluate(&self, kernels: Kernels, data: &Dataset) -> Result<Evaluation> {
+        self.check()?;
         self.check_shape(data.shape())?;
         let labels = data.labels_among(&self.classes)?;
         Ok(count(kernels, &self.network, &self.network.pack(&self.parameters), data, &labels))
     }
 
     pub fn predict(&self, kernels: Kernels, data: &Dataset) -> Result<Vec<Prediction>> {
+        self.check()?;
         self.check_shape(data.shape())?;
         let (network, classes) = (&self.network, self.classes.len());
         Ok(map_logits(kernels, network, &network.pack(&self.parameters), data, |logits| {
@@ -79,15 +96,17 @@ fn count(
 ) -> Evaluation {
     let classes = network.layers[network.layers.len() - 1].outputs;
     let predict = |logits: &[Line]| first_highest(&floats(logits)[..classes]);
-    let (mut confusion, mut mistakes) = (Array2::zeros((classes, classes)), Vec::new());
+    let (mut correct_by_class, mut mistakes) = (vec![0; classes], Vec::new());
     for (sample, predicted) in
         map_logits(kernels, network, parameters, data, predict).into_iter().enumerate()
     {
         let label = usize::from(labels[sample]);
-        confusion[(label, predicted)] += 1;
-        mistakes.extend((label != predicted).then_some([sample, label, predicted]));
+        match label == predicted {
+            true => correct_by_class[label] += 1,
+            false => mistakes.push([sample, label, predicted]),
+        }
     }
-    Evaluation { confusion, mistakes }
+    Evaluation { correct_by_class, mistakes }
 }
 
 /// Runs on the current rayon pool.

@@ -1,9 +1,9 @@
 //! Reading with a limit, and writing all or nothing.
 
 use std::fs::{File, Permissions};
-use std::io::{Read, Write};
+use std::io::{ErrorKind, Read, Write};
 use std::os::unix::fs::PermissionsExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
@@ -32,6 +32,75 @@ pub fn read(path: &Path, limit_bytes: u64) -> Result<Vec<u8>> {
         Ok(bytes)
     };
     read().with_context(|| format!("cannot read {}", path.display()))
+}
+
+/// `None` if there is no such file. Any other failure is an error, since the file may be whole.
+pub fn read_if_exists(path: &Path, limit_bytes: u64) -> Result<Option<Vec<u8>>> {
+    match read(path, limit_bytes) {
+        Err(error) if is_not_found(&error) => Ok(None),
+        result => result.map(Some),
+    }
+}
+
+pub fn is_not_found(error: &anyhow::Error) -> bool {
+    error.downcast_ref::<std::io::Error>().is_some_and(|io| io.kind() == ErrorKind::NotFound)
+}
+
+/// Whether a file has exactly this content. It reads a piece at a time, to spare memory.
+pub fn holds(path: &Path, bytes: &[u8]) -> Result<bool> {
+    let compare = || {
+        let (mut file, mut buffer) = (File::open(path)?, vec![0; 64 << 10]);
+        if file.metadata()?.len() != bytes.len() as u64 {
+            return Ok(false);
+        }
+        for piece in bytes.chunks(buffer.len()) {
+            file.read_exact(&mut buffer[..piece.len()])?;
+            if buffer[..piece.len()] != *piece {
+                return Ok(false);
+            }
+        }
+        anyhow::Ok(true)
+    };
+    match compare() {
+        Err(error) if is_not_found(&error) => Ok(false),
+        result => result.with_context(|| format!("cannot read {}", path.display())),
+    }
+}
+
+/// The names in a folder, in no order. A folder that does not exist has none.
+pub fn list(folder: &Path) -> Result<Vec<String>> {
+    let name = |entry: std::fs::DirEntry| entry.file_name().to_string_lossy().into_owned();
+    match folder.read_dir().and_then(|entries| entries.map(|entry| entry.map(name)).collect()) {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(Vec::new()),
+        result => result.with_context(|| format!("cannot read {}", folder.display())),
+    }
+}
+
+/// Removes a file, unless it is gone already.
+pub fn remove(path: &Path) -> Result<()> {
+    match std::fs::remove_file(path) {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
+        result => result.with_context(|| format!("cannot remove {}", path.display())),
+    }
+}
+
+/// Moves those of `names` that exist, in their order, to a new `previous-N` inside the folder.
+/// Returns that, unless there was nothing to move.
+pub fn set_aside(folder: &Path, names: &[&str]) -> Result<Option<PathBuf>> {
+    let exists = |name: &&&str| folder.join(name).symlink_metadata().is_ok();
+    let names: Vec<_> = names.iter().filter(exists).collect();
+    if names.is_empty() {
+        return Ok(None);
+    }
+    let mut folders = (1..).map(|number| folder.join(format!("previous-{number}")));
+    let aside = folders.find(|path| !path.exists()).expect("there is no last number");
+    create_folder(&aside, Access::Usual)?;
+    for name in names {
+        let path = folder.join(name);
+        std::fs::rename(&path, aside.join(name))
+            .with_context(|| format!("cannot move {}", path.display()))?;
+    }
+    Ok(Some(aside))
 }
 
 /// Replaces a file, so that a crash or a full disk leaves either the old content or the new.

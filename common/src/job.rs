@@ -39,7 +39,8 @@ impl Job {
 
     /// Makes a job again, without the pass over the data that found its id.
     pub fn with_id(id: String, recipe: Recipe, data: Data, start: Option<Model>) -> Result<Self> {
-        let Data { train, test } = data;
+        let (recipe, Data { train, test }) = (recipe.resolve()?, data);
+        start.as_ref().map(Model::check).transpose()?;
         let shape = train.shape();
         ensure!(
             test.shape() == shape,

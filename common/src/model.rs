@@ -69,6 +69,12 @@ impl Model {
     }
 
     pub fn save(&self, path: &Path) -> Result<()> {
+        files::write(path, &self.encode()?, Access::Usual)
+    }
+
+    /// The content of its file.
+    pub fn encode(&self) -> Result<Vec<u8>> {
+        self.check()?;
         let mut tensors = Vec::new();
         for (index, (weights, biases)) in self.layers().into_iter().enumerate() {
             for (kind, array) in [("weight", weights.into_dyn()), ("bias", biases.into_dyn())] {
@@ -84,9 +90,7 @@ impl Model {
             image: self.shape,
             classes: self.classes.clone(),
         })?;
-        let bytes =
-            safetensors::serialize(tensors, Some([(METADATA_KEY.into(), metadata)].into()))?;
-        files::write(path, &bytes, Access::Usual)
+        Ok(safetensors::serialize(tensors, Some([(METADATA_KEY.into(), metadata)].into()))?)
     }
 
     pub fn load(path: &Path) -> Result<Self> {
@@ -129,15 +133,24 @@ impl Model {
             widths.push(outputs);
         }
         let network = Network::new(&widths, functions)?;
-        let (names, outputs) = (classes.len(), widths[widths.len() - 1]);
+        let model = Self { network, shape: image, classes, centred_digits, parameters };
+        model.check().map(|()| model)
+    }
+
+    /// Checks that the fields fit one another. They are public, so a caller may have changed them.
+    pub(crate) fn check(&self) -> Result<()> {
+        let widths = self.network.widths();
+        let (shape, inputs) = (self.shape, widths[0]);
+        ensure!(shape.pixels() == inputs, "it takes images of {shape}, but has {inputs} inputs");
+        let (names, outputs) = (self.classes.len(), widths[widths.len() - 1]);
         ensure!(names == outputs, "it names {names} classes, but has {outputs} outputs");
-        ensure!(
-            names <= limits::CLASSES,
-            "{names} classes are past the limit of {}",
-            limits::CLASSES
-        );
-        ensure!(parameters.iter().all(|value| value.is_finite()), "a parameter is not finite");
-        Ok(Self { network, shape: image, classes, centred_digits, parameters })
+        let limit = limits::CLASSES;
+        ensure!(names <= limit, "{names} classes are past the limit of {limit}");
+        let (expected, found) = (self.network.parameters(), self.parameters.len());
+        ensure!(found == expected, "its layers have {expected} parameters, but it has {found}");
+        let is_finite = self.parameters.iter().fold(true, |all, value| all & value.is_finite());
+        ensure!(is_finite, "a parameter is not finite");
+        Ok(())
     }
 }
 

@@ -5,7 +5,7 @@
 
 use std::ops::Range;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 
 use crate::data::Shape;
 use crate::limits;
@@ -27,15 +27,15 @@ pub struct Plan {
 }
 
 impl Plan {
-    /// `recipe` comes from [`Recipe::parse`].
     pub fn new(recipe: Recipe, shape: Shape, classes: usize, samples: usize) -> Result<Self> {
         shape.check(samples)?;
-        let shards = recipe.shards.context("the recipe is not resolved")?;
+        let recipe = recipe.resolve()?;
+        let shards = recipe.shards.expect("a resolved recipe has its number of shards");
         let widths = [&[shape.pixels()], &recipe.hidden[..], &[classes]].concat();
         let network = Network::new(&widths, Functions::of(&recipe))?;
         let plan = Self { recipe, shape, classes, samples, network, shards };
         ensure!(
-            plan.shard_rows() * plan.sample_bytes() <= limits::ACTIVATION_BYTES,
+            plan.activation_bytes() <= limits::ACTIVATION_BYTES,
             "one shard's {} samples in a step need more than the limit of {} MiB of activations; \
              lower `batch_size` or raise `shards`",
             plan.shard_rows(),
@@ -166,6 +166,11 @@ impl Plan {
     /// The most samples that a step takes from one shard.
     pub(crate) fn shard_rows(&self) -> usize {
         self.positions(0).len().div_ceil(self.shards as usize)
+    }
+
+    /// The size of the activations and deltas of one shard in one step.
+    pub fn activation_bytes(&self) -> usize {
+        self.shard_rows() * self.sample_bytes()
     }
 
     /// The size of one sample's activations and deltas.

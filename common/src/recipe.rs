@@ -165,25 +165,28 @@ impl Default for Recipe {
 }
 
 impl Recipe {
-    /// Reads TOML, applies `KEY=VALUE` settings on top, checks the result and resolves it: the
-    /// number of shards, and that of epochs unless `steps` is given, are filled in.
+    /// Reads TOML, applies `KEY=VALUE` settings on top, and resolves the result.
     pub fn parse(text: &str, settings: &[String]) -> Result<Self> {
         let mut table: Table = text.parse()?;
         for setting in settings {
             set(&mut table, setting)?;
         }
         table.keys().try_for_each(|key| check_key(key))?;
-        let mut recipe: Recipe = table
+        let recipe: Recipe = table
             .try_into()
             .map_err(|error| anyhow!(error.to_string().trim().replace('\n', " ")))?;
-        recipe.check()?;
-        recipe.shards.get_or_insert_with(|| {
-            recipe.batch_size.div_ceil(64).min(256).next_power_of_two() as u32
-        });
-        if recipe.steps.is_none() {
-            recipe.epochs.get_or_insert(10);
+        recipe.resolve()
+    }
+
+    /// Checks every key, and fills in the number of shards, and that of epochs unless `steps` is
+    /// given. The fields are public, so whatever takes a recipe from a caller calls this first.
+    pub(crate) fn resolve(mut self) -> Result<Self> {
+        self.check()?;
+        self.shards.get_or_insert(self.batch_size.div_ceil(64).min(256).next_power_of_two() as u32);
+        if self.steps.is_none() {
+            self.epochs.get_or_insert(10);
         }
-        Ok(recipe)
+        Ok(self)
     }
 
     /// Every key, as TOML that [`Recipe::parse`] reads back to the same recipe.
@@ -320,20 +323,32 @@ fn check_key(key: &str) -> Result<()> {
         ..Recipe::default()
     };
     let known = every_key.table();
-    if !known.contains_key(key) {
-        bail!("unknown key {key:?}; the nearest real one is `{}`", nearest(key, known.keys()));
+    if known.contains_key(key) {
+        return Ok(());
     }
-    Ok(())
+    match nearest(key, known.keys()) {
+        Some(nearest) => bail!("unknown key {key:?}; the nearest real one is `{nearest}`"),
+        None => {
+            let keys: Vec<_> = known.keys().map(String::as_str).collect();
+            bail!("unknown key {key:?}; the keys are {}", keys.join(", "))
+        }
+    }
 }
 
-/// The candidate that `word` most probably is a misspelling or the initials of.
-fn nearest<'a>(word: &str, candidates: impl Iterator<Item = &'a String>) -> &'a str {
+/// The key of which `word` is a misspelling, a part or the initials, if there is one.
+fn nearest<'a>(word: &str, keys: impl Iterator<Item = &'a String>) -> Option<&'a String> {
+    const LEAST_LIKENESS: f64 = 0.85;
     let word = word.to_lowercase();
-    let likeness = |candidate: &str| {
-        let initials: String = candidate.split('_').flat_map(|part| part.chars().next()).collect();
-        if initials == word { 1.0 } else { strsim::jaro_winkler(&word, candidate) }
+    let likeness = |key: &str| {
+        let initials: String = key.split('_').flat_map(|part| part.chars().next()).collect();
+        let is_part = key.split('_').any(|part| part == word);
+        match initials == word {
+            true => 1.0,
+            false => strsim::jaro_winkler(&word, key).max(LEAST_LIKENESS * f64::from(is_part)),
+        }
     };
-    candidates.max_by(|a, b| likeness(a).total_cmp(&likeness(b))).map_or("", String::as_str)
+    let alike = keys.filter(|key| likeness(key) >= LEAST_LIKENESS);
+    alike.max_by(|a, b| likeness(a).total_cmp(&likeness(b)))
 }
 
 #[cfg(test)]
@@ -350,6 +365,11 @@ mod tests {
             ("learning_rte = 0.1", "`learning_rate`"),
             ("lr = 0.1", "`learning_rate`"),
             ("Epoch = 3", "`epochs`"),
+            ("decay = 0.1", "`weight_decay`"),
+            ("batch = 5", "`batch_size`"),
+            ("patience = 5", "the keys are data, hidden"),
+            ("layers = 5", "the keys are"),
+            ("precision = 'int8'", "the keys are"),
             ("hidden = 5", "`hidden`"),
             ("init = 'normal'\ninit_sigma = 'big'", "outputs^-0.5"),
             ("init_sigma = 0.1", "needs an `init`"),

@@ -139,7 +139,7 @@ impl Trainer {
         for (transposed, layer) in self.transposed.iter_mut().zip(&self.plan.network.layers[1..]) {
             transposed.refresh(self.kernels, layer, parameters);
         }
-        let fitting = GROUP_BYTES / (self.plan.shard_rows() * self.plan.sample_bytes());
+        let fitting = GROUP_BYTES / self.plan.activation_bytes();
         let group_shards = node.count().min(1 << fitting.max(1).ilog2());
         let blocks = group_shards as usize * self.blocks_per_shard;
         while self.blocks.len() < blocks {

@@ -1,6 +1,6 @@
 //! Model files, whole and damaged.
 
-use lockstep_common::{Data, Dataset, Job, Model, Purpose, Random, Recipe};
+use lockstep_common::{Data, Dataset, Job, Kernels, Model, Purpose, Random, Recipe};
 
 fn model() -> Model {
     let data = Data { train: Dataset::synthetic(9, 1), test: Dataset::synthetic(9, 2) };
@@ -40,5 +40,37 @@ fn damage_never_panics_and_a_cut_never_passes() {
         let mut damaged = saved.clone();
         damaged[place] = random.below(256) as u8;
         load_model(&damaged);
+    }
+}
+
+#[test]
+fn fields_that_a_caller_has_changed_are_checked() {
+    let data = || Data { train: Dataset::synthetic(50, 1), test: Dataset::synthetic(9, 2) };
+    let recipe = Recipe::parse("hidden = [4]", &[]).unwrap();
+    for (recipe, cause) in [
+        (Recipe { batch_size: 1, ..recipe.clone() }, "at most `batch_size` (1)"),
+        (Recipe { batch_size: 0, ..recipe.clone() }, "`batch_size` must be"),
+        (Recipe { shards: Some(3), ..recipe.clone() }, "power of two"),
+        (Recipe { sync_every: 0, ..recipe.clone() }, "`sync_every` must be"),
+        (Recipe { steps: Some(5), ..recipe.clone() }, "not both"),
+        (Recipe { validation: f64::NAN, ..recipe.clone() }, "`validation` must be"),
+        (Recipe { seed: u64::MAX, ..recipe.clone() }, "`seed` must be"),
+    ] {
+        let error = Job::new(recipe, data(), None).err().unwrap().to_string();
+        assert!(error.contains(cause), "{error}");
+    }
+    let job = Job::new(Recipe { hidden: vec![4], ..Recipe::default() }, data(), None).unwrap();
+    assert_eq!(job.id, Job::new(recipe.clone(), data(), None).unwrap().id);
+
+    let changes: [fn(&mut Model); 3] = [
+        |model| model.parameters.truncate(5),
+        |model| model.classes.truncate(2),
+        |model| model.shape.width += 1,
+    ];
+    for change in changes {
+        let mut model = job.model(&job.first_state());
+        change(&mut model);
+        assert!(model.encode().is_err() && model.predict(Kernels::vector(), &job.test).is_err());
+        assert!(Job::new(recipe.clone(), data(), Some(model)).is_err());
     }
 }

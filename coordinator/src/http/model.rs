@@ -68,7 +68,7 @@ pub(super) async fn evaluation(
     let answer = service.with_model(id, move |model| {
         let test = &state.inputs.load(&data, None)?.data.test;
         let evaluation = model.evaluate(kernels, test)?;
-        let rows = || evaluation.confusion.outer_iter().map(|row| row.to_vec()).collect::<Vec<_>>();
+        let rows = || evaluation.confusion().collect::<Vec<_>>();
         let mistake = |&[sample, label, predicted]: &[usize; 3]| {
             let image = BASE64_STANDARD.encode(test.image(sample));
             json!({"index": sample, "label": label, "predicted": predicted, "image": image})
