@@ -12,6 +12,7 @@ pub mod write;
 
 mod archive;
 mod array;
+mod budget;
 mod csv;
 mod digit;
 mod folders;

@@ -3,15 +3,28 @@
 use std::io::Cursor;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use image::imageops::FilterType;
-use image::{DynamicImage, ImageDecoder, ImageReader, Pixel, Rgb, RgbImage};
+use image::{DynamicImage, ImageDecoder, ImageError, ImageReader, Limits, Pixel, Rgb, RgbImage};
 use lockstep_common::{Dataset, Model, Shape, files, limits};
 use rayon::prelude::*;
 
+use crate::budget::Budget;
 use crate::{digit, folders, pixels};
 
 pub const FILE_BYTES: u64 = 4 * limits::PICTURE_PIXELS;
+
+/// No model's image has a longer side. Decoding and resizing keep several copies of a row.
+const LONGEST_SIDE: u32 = limits::IMAGE_PIXELS as u32;
+/// For the file of one sample, and for what a decoder holds besides the pixels, such as a colour
+/// profile that it unpacks.
+const SMALL_BYTES: u64 = 64 << 20;
+/// Up to this many pixels between the two passes of a resize, their order does not matter.
+const FEW_PIXELS: u64 = 1 << 20;
+
+// For all the pictures that are being prepared. A larger one is prepared alone.
+static OPEN_FILE_BYTES: Budget = Budget::new(200_000_000);
+static OPEN_PIXELS: Budget = Budget::new(50_000_000);
 
 /// Whether its name is a picture's. Those of kinds that cannot be read get a message, not silence.
 pub fn is_picture(path: &Path) -> bool {
@@ -31,23 +44,29 @@ pub fn in_folder(folder: &Path) -> Result<Vec<PathBuf>> {
 
 /// The image that the model should see for a picture. A digit is prepared as MNIST's were, if the
 /// model was trained on such; any other picture is resized.
+///
+/// Any number of threads may call this: large pictures wait for their turn.
 pub fn prepare(path: &Path, model: &Model) -> Result<Vec<u8>> {
-    prepare_bytes(&read(path)?, model).with_context(|| format!("cannot use {}", path.display()))
+    let _share = OPEN_FILE_BYTES.take(path.metadata().map_or(0, |file| file.len()));
+    prepare_bytes(&files::read(path, FILE_BYTES)?, model)
+        .with_context(|| format!("cannot use {}", path.display()))
 }
 
 /// [`prepare`] for the content of a file.
 pub fn prepare_bytes(bytes: &[u8], model: &Model) -> Result<Vec<u8>> {
-    let (picture, Shape { height, width, channels }) =
-        (decode(bytes, limits::PICTURE_PIXELS)?, model.shape);
+    let decoder = read_header(bytes, limits::PICTURE_PIXELS)?;
+    let _share = OPEN_PIXELS.take(area(decoder.dimensions()));
+    let (picture, Shape { height, width, channels }) = (decode(decoder)?, model.shape);
     if model.centred_digits && model.shape == Shape::MNIST {
         return digit::prepare(picture.into_luma8());
     }
-    let resized = picture.resize_exact(width as u32, height as u32, FilterType::Triangle);
+    let resized = resize(&picture, width as u32, height as u32);
     Ok(if channels == 1 { resized.into_luma8().into_raw() } else { resized.into_rgb8().into_raw() })
 }
 
+/// The file of one sample of a data set.
 pub(crate) fn read(path: &Path) -> Result<Vec<u8>> {
-    files::read(path, FILE_BYTES)
+    files::read(path, SMALL_BYTES)
 }
 
 /// Pictures of one size as a data set. It is grey unless one of them has colour in it.
@@ -58,7 +77,8 @@ pub(crate) fn gather(
 ) -> Result<Dataset> {
     ensure!(count > 0, "it has no pictures");
     let open = |index| {
-        decode(&file(index)?, limits::IMAGE_PIXELS as u64)
+        read_header(&file(index)?, limits::IMAGE_PIXELS as u64)
+            .and_then(decode)
             .with_context(|| format!("cannot read {}", name(index)))
     };
     let size =
@@ -94,14 +114,31 @@ pub(crate) fn gather(
     pixels::images(Shape { channels: length / shape.pixels(), ..shape }, bytes)
 }
 
-/// Upright and opaque, in 8-bit grey or RGB.
-fn decode(bytes: &[u8], most_pixels: u64) -> Result<DynamicImage> {
-    let reader = ImageReader::new(Cursor::new(bytes)).with_guessed_format()?;
-    let mut decoder =
-        reader.into_decoder().context("it is not a whole PNG, JPEG or BMP picture")?;
-    let ((width, height), orientation) = (decoder.dimensions(), decoder.orientation()?);
-    let is_within = (1..=most_pixels).contains(&(u64::from(width) * u64::from(height)));
+/// Refuses a picture that is too large before any of it is decoded.
+fn read_header(bytes: &[u8], most_pixels: u64) -> Result<impl ImageDecoder> {
+    let mut reader = ImageReader::new(Cursor::new(bytes)).with_guessed_format()?;
+    let mut limits = Limits::default();
+    limits.max_alloc = Some(SMALL_BYTES);
+    reader.limits(limits);
+    let decoder = match reader.into_decoder() {
+        Err(ImageError::Limits(_)) => {
+            bail!("its rows or its metadata are past the limit of {SMALL_BYTES} bytes")
+        }
+        other => other.context("it is not a whole PNG, JPEG or BMP picture")?,
+    };
+    let (width, height) = decoder.dimensions();
+    let is_within = (1..=most_pixels).contains(&area((width, height)));
     ensure!(is_within, "its {width} x {height} pixels are past the limit of {most_pixels}");
+    ensure!(
+        width.max(height) <= LONGEST_SIDE,
+        "its {width} x {height} pixels are past the limit of {LONGEST_SIDE} a side"
+    );
+    Ok(decoder)
+}
+
+/// Upright and opaque, in 8-bit grey or RGB.
+fn decode(mut decoder: impl ImageDecoder) -> Result<DynamicImage> {
+    let orientation = decoder.orientation()?;
     let mut picture = DynamicImage::from_decoder(decoder).context("it is damaged or cut off")?;
     picture.apply_orientation(orientation);
     Ok(match picture.color() {
@@ -109,6 +146,21 @@ fn decode(bytes: &[u8], most_pixels: u64) -> Result<DynamicImage> {
         colour if colour.has_color() => picture.into_rgb8().into(),
         _ => picture.into_luma8().into(),
     })
+}
+
+/// The library resizes the height first, into 16 bytes a pixel at the picture's full width. For a
+/// wide picture that can be far more than the picture itself, so it is resized lying on its side.
+fn resize(picture: &DynamicImage, width: u32, height: u32) -> DynamicImage {
+    let (upright, turned) = (area((picture.width(), height)), area((picture.height(), width)));
+    if upright > FEW_PIXELS.max(4 * turned) {
+        picture.rotate90().resize_exact(height, width, FilterType::Triangle).rotate270()
+    } else {
+        picture.resize_exact(width, height, FilterType::Triangle)
+    }
+}
+
+fn area((width, height): (u32, u32)) -> u64 {
+    u64::from(width) * u64::from(height)
 }
 
 /// What is mostly transparent is ink, and gets a background that contrasts with it. What is mostly

@@ -29,10 +29,13 @@ pub(super) fn cut_out(ink: GrayImage) -> Option<GrayImage> {
     let heaviest = (0..strokes.len()).max_by_key(|&index| weight(&strokes[index]))?;
     let mut digit = strokes.swap_remove(heaviest);
     strokes.retain(|stroke| stroke.mass * 60 >= digit.mass);
-    while let Some(near) = strokes.iter().position(|stroke| digit.is_near(stroke)) {
-        for pixel in strokes.swap_remove(near).pixels {
-            digit.add(pixel, 0);
+    // The digit grows, and so comes near to further strokes.
+    loop {
+        let near: Vec<_> = strokes.extract_if(.., |stroke| digit.is_near(stroke)).collect();
+        if near.is_empty() {
+            break;
         }
+        near.into_iter().flat_map(|stroke| stroke.pixels).for_each(|pixel| digit.add(pixel, 0));
     }
 
     let [[left, right], [top, bottom]] = digit.bounds;
@@ -49,12 +52,16 @@ fn all_strokes(mut ink: GrayImage) -> Vec<Stroke> {
             continue;
         }
         let mut stroke = Stroke { pixels: Vec::new(), mass: 0, bounds: [[x, x], [y, y]] };
-        let mut pending = vec![(x, y)];
-        while let Some((x, y)) = pending.pop() {
-            if let Some(Luma([shade @ INKED..=255])) = ink.get_pixel_mut_checked(x, y) {
-                stroke.add((x, y), std::mem::take(shade));
-                let around = |place: u32| [place.wrapping_sub(1), place, place + 1];
-                pending.extend(around(x).into_iter().flat_map(|x| around(y).map(|y| (x, y))));
+        stroke.add((x, y), std::mem::take(&mut ink[(x, y)][0]));
+        // The stroke's own pixels are the queue of those whose neighbours are still to be seen.
+        let mut seen = 0;
+        while let Some(&(x, y)) = stroke.pixels.get(seen) {
+            seen += 1;
+            let around = |place: u32| [place.wrapping_sub(1), place, place + 1];
+            for (x, y) in around(x).into_iter().flat_map(|x| around(y).map(|y| (x, y))) {
+                if let Some(Luma([shade @ INKED..=255])) = ink.get_pixel_mut_checked(x, y) {
+                    stroke.add((x, y), std::mem::take(shade));
+                }
             }
         }
         strokes.push(stroke);
