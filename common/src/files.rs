@@ -1,5 +1,7 @@
 //! Reading with a limit, and writing all or nothing.
 
+mod sync;
+
 use std::fs::{File, Permissions};
 use std::io::{ErrorKind, Read, Write};
 use std::os::unix::fs::PermissionsExt;
@@ -117,9 +119,9 @@ pub fn write(path: &Path, bytes: &[u8], access: Access) -> Result<()> {
             .permissions(Permissions::from_mode(mode))
             .tempfile_in(folder)?;
         file.as_file_mut().write_all(bytes)?;
-        file.as_file().sync_all()?;
+        sync::sync(file.as_file())?;
         file.persist(&path)?;
-        anyhow::Ok(File::open(folder)?.sync_all()?)
+        anyhow::Ok(sync::sync(&File::open(folder)?)?)
     };
     write().with_context(|| format!("cannot write {}", path.display()))
 }
