@@ -11,6 +11,10 @@ use sha2::{Digest, Sha256};
 
 const TIMEOUT: Duration = Duration::from_secs(30);
 
+/// In the order in which `ureq` looks at them.
+const PROXY_VARIABLES: [&str; 6] =
+    ["ALL_PROXY", "all_proxy", "HTTPS_PROXY", "https_proxy", "HTTP_PROXY", "http_proxy"];
+
 pub struct Known<'a> {
     pub name: &'a str,
     /// Addresses of folders, tried in turn.
@@ -115,6 +119,7 @@ impl Known<'_> {
     }
 
     fn download(&self, file: &File) -> Result<Vec<u8>> {
+        check_proxy()?;
         let mut failures = String::new();
         for mirror in self.mirrors {
             let url = format!("{mirror}/{}", file.name);
@@ -128,6 +133,18 @@ impl Known<'_> {
             self.name
         )
     }
+}
+
+/// `ureq` passes over a proxy that it cannot make sense of, and would then connect directly.
+fn check_proxy() -> Result<()> {
+    let set = |name| Some((name, std::env::var_os(name).filter(|value| !value.is_empty())?));
+    let Some((name, value)) = PROXY_VARIABLES.into_iter().find_map(set) else { return Ok(()) };
+    // The value may hold a password, so the message leaves it out.
+    ensure!(
+        value.to_str().is_some_and(|url| ureq::Proxy::new(url).is_ok()),
+        "{name} is no proxy's address; write it like http://HOST:PORT or socks5h://HOST:PORT, or unset it"
+    );
+    Ok(())
 }
 
 impl File<'_> {

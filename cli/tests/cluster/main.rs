@@ -6,6 +6,7 @@ mod faults;
 mod files;
 mod http;
 mod jobs;
+mod proxy;
 mod rounds;
 mod security;
 mod support;
