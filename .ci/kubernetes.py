@@ -92,6 +92,20 @@ def pods(labels):
     return get("pods", "--selector", selector)["items"]
 
 
+def write_secret(path, secret):
+    data = get("secret", secret["secretName"])["data"]
+    for item in secret.get("items", [{"key": key, "path": key} for key in data]):
+        (path / "..next").write_bytes(base64.b64decode(data[item["key"]]))
+        (path / "..next").chmod(secret["defaultMode"])
+        (path / "..next").replace(path / item["path"])
+
+
+def update_secrets(folder, pod):
+    for volume in pod["spec"]["volumes"]:
+        if secret := volume.get("secret"):
+            write_secret(volume_folder(folder, pod, volume), secret)
+
+
 def volume_folder(folder, pod, volume):
     path = folder / "volumes" / volume["name"]
     if not path.exists():
@@ -100,10 +114,7 @@ def volume_folder(folder, pod, volume):
         os.chown(path, 0, group)
         path.chmod(0o2770)
         if secret := volume.get("secret"):
-            data = get("secret", secret["secretName"])["data"]
-            for item in secret.get("items", [{"key": key, "path": key} for key in data]):
-                (path / item["path"]).write_bytes(base64.b64decode(data[item["key"]]))
-                (path / item["path"]).chmod(secret["defaultMode"])
+            write_secret(path, secret)
         else:
             get("persistentvolumeclaim", volume["persistentVolumeClaim"]["claimName"])
     return path
@@ -182,7 +193,8 @@ def main(stack, folder):
 
     run("docker", "network", "create", "--internal", NETWORK)
     stack.callback(run, "docker", "network", "rm", NETWORK)
-    coordinator, *workers = [run_pod(stack, folder, pod) for pod in [coordinator, *workers]]
+    admitted = [coordinator, *workers]
+    coordinator, *workers = [run_pod(stack, folder, pod) for pod in admitted]
     assert not succeeds("docker", "exec", workers[0], "cat", "/token/key.pem")
 
     def lockstep(*words):
@@ -195,6 +207,26 @@ def main(stack, folder):
     joined = {(worker["name"], worker["threads"]) for worker in status()["workers"]}
     assert joined == {(name, 2) for name in workers}
     lockstep("cancel", status()["jobs"][0]["id"])
+
+    assert run("docker", "exec", coordinator, "printenv", "RAYON_NUM_THREADS") == "1"
+    # Docker may leave a container without an IPv6 address.
+    if run("docker", "exec", coordinator, "sh", "-c", "cat /proc/net/if_inet6 || true"):
+        assert json.loads(lockstep("status", "--json", "--coordinator", "[::1]:7420"))["jobs"]
+
+    # A rotated Secret reaches the coordinator first. The workers wait for their own copy.
+    def was_refused(name):
+        log = subprocess.run(["docker", "logs", name], capture_output=True, text=True, check=True)
+        return "wrong or revoked" in log.stderr
+
+    run(LOCKSTEP, "token", "--rotate", "--state", manifests)
+    run("kubectl", "apply", "-k", manifests)
+    update_secrets(folder, admitted[0])
+    until("the old token's refusal", lambda: all(map(was_refused, workers)))
+    update_secrets(folder, admitted[1])
+    until(
+        "the workers' return",
+        lambda: sum(worker["state"] != "lost" for worker in status()["workers"]) == 2,
+    )
 
     # A job outlives a restart of the coordinator's pod and the loss of a worker's.
     lockstep("submit", *JOB)

@@ -127,9 +127,10 @@ fn run(Lockstep { command, log_format }: Lockstep) -> Result<ExitCode> {
     // Each worker takes a descriptor, and the usual soft limit is 256 or 1,024.
     let _ = rlimit::increase_nofile_limit(u64::MAX);
     // Handing a step's messages from thread to thread costs more than it gains on a few cores.
-    let io_threads = flags::cores().div_ceil(4);
+    // Rayon counts the cores unless RAYON_NUM_THREADS is set, so that variable sizes every pool.
+    let io_threads = || rayon::current_num_threads().div_ceil(4);
     let many_threads =
-        || Builder::new_multi_thread().worker_threads(io_threads).enable_all().build();
+        || Builder::new_multi_thread().worker_threads(io_threads()).enable_all().build();
     let one_thread = || Builder::new_current_thread().enable_all().build();
     match command {
         Command::Train(train) => return many_threads()?.block_on(train.run()),

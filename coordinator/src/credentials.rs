@@ -83,10 +83,7 @@ impl Credentials {
     /// Copies the token to a file now, and again whenever it is rotated.
     pub fn publish(&mut self, file: PathBuf) -> Result<()> {
         file.parent().map_or(Ok(()), |folder| files::create_folder(folder, Access::Owner))?;
-        // A restart must not need room on the disk.
-        if !Token::read(&file).is_ok_and(|published| published == self.token) {
-            write_token(&file, &self.token)?;
-        }
+        copy_token(&file, &self.token)?;
         self.published_file = Some(file);
         Ok(())
     }
@@ -111,7 +108,7 @@ async fn follow_rotations(
         tokio::time::sleep(ROTATION_CHECK).await;
         if let Some(token) = Token::read(&file).ok().filter(|token| *token != *current.borrow()) {
             // First, so that the local workers find the new token when they are dropped.
-            if let Some(Err(error)) = published.as_ref().map(|file| write_token(file, &token)) {
+            if let Some(Err(error)) = published.as_ref().map(|file| copy_token(file, &token)) {
                 warn!("{error:#}");
             }
             info!("the token has been rotated; the old one is revoked");
@@ -124,6 +121,15 @@ fn with_new_secret(certificate_der: &[u8]) -> Result<Token> {
     let mut secret = [0; 32];
     getrandom::fill(&mut secret)?;
     Ok(Token::new(secret, certificate_der.to_vec()))
+}
+
+/// Leaves a file that has the token already: a restart must not need room on the disk, and a
+/// mounted Secret cannot be written.
+fn copy_token(file: &Path, token: &Token) -> Result<()> {
+    if Token::read(file).is_ok_and(|found| found == *token) {
+        return Ok(());
+    }
+    write_token(file, token)
 }
 
 fn write_token(file: &Path, token: &Token) -> Result<()> {

@@ -6,6 +6,7 @@ mod chores;
 mod credentials;
 mod desk;
 mod driver;
+mod dual_stack;
 mod grpc;
 mod http;
 mod machine;
@@ -56,7 +57,7 @@ pub struct Listeners {
 impl Listeners {
     pub async fn bind(grpc: SocketAddr, http: Option<SocketAddr>) -> Result<Self> {
         let bind = async |address, protocol| {
-            let listener = TcpListener::bind(address).await;
+            let listener = dual_stack::bind(address).await;
             listener.with_context(|| format!("cannot listen for {protocol} on {address}"))
         };
         let grpc = bind(grpc, "gRPC").await?;

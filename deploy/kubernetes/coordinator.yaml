@@ -3,6 +3,7 @@ kind: Service
 metadata:
   name: coordinator
 spec:
+  ipFamilyPolicy: PreferDualStack
   selector: { app.kubernetes.io/name: lockstep, app.kubernetes.io/component: coordinator }
   ports:
     - { name: grpc, port: 7420, targetPort: grpc }
@@ -47,13 +48,18 @@ spec:
           # The first job. `lockstep submit` adds others.
           args: [coordinator, distant]
           env:
-            - { name: LOCKSTEP_LISTEN, value: "0.0.0.0:7420" }
-            - { name: LOCKSTEP_HTTP, value: "0.0.0.0:7421" }
+            # IPv6 and IPv4, or IPv4 alone on a node without IPv6.
+            - { name: LOCKSTEP_LISTEN, value: "[::]:7420" }
+            - { name: LOCKSTEP_HTTP, value: "[::]:7421" }
             - { name: LOCKSTEP_TRANSPORT, value: grpc }
             - { name: LOCKSTEP_CACHE, value: /state/downloads }
             - { name: LOCKSTEP_PUBLISH_TOKEN, value: /state/credentials/token }
             # For commands that `kubectl exec` runs here.
             - { name: LOCKSTEP_TOKEN_FILE, value: /state/credentials/token }
+            # Else it would size its thread pools by the node's cores.
+            - name: RAYON_NUM_THREADS
+              valueFrom:
+                resourceFieldRef: { resource: requests.cpu }
           ports:
             - { name: grpc, containerPort: 7420 }
             - { name: http, containerPort: 7421 }

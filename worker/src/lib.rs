@@ -46,7 +46,8 @@ struct Worker {
     computer: Computer,
 }
 
-/// Works until `stop` completes, or until the coordinator refuses this worker.
+/// Works until `stop` completes, or until the coordinator refuses this worker. A token that comes
+/// from a file is read again for as long as it is refused.
 pub async fn run(options: Options, stop: impl Future<Output = ()>) -> Result<()> {
     let worker = Worker {
         computer: Computer::start(options.threads, options.kernels)?,
@@ -76,6 +77,7 @@ impl Worker {
     async fn keep_connected(&self, is_stopping: watch::Receiver<bool>) -> Result<()> {
         let mut give_up_at = Instant::now().checked_add(self.options.join_timeout);
         let (mut pause, mut last_complaint) = (FIRST_RETRY, String::new());
+        let is_token_in_file = !matches!(self.options.token, TokenSource::Given(_));
         while !*is_stopping.borrow() {
             let failure = match Session::open(self).await {
                 Err(failure) => failure,
@@ -88,8 +90,10 @@ impl Worker {
                 }
             };
             let error = match failure {
-                Failure::Refused(error) => return Err(error),
                 Failure::Passing(error) => error,
+                // A rotated token reaches this file and the coordinator's at different times.
+                Failure::WrongToken(error) if is_token_in_file => error,
+                Failure::WrongToken(error) | Failure::Refused(error) => return Err(error),
             };
             if give_up_at.is_some_and(|time| Instant::now() >= time) {
                 let seconds = self.options.join_timeout.as_secs_f64();

@@ -7,7 +7,7 @@ use anyhow::{Context, Error, Result, anyhow, ensure};
 use futures::{StreamExt, stream};
 use lockstep_common::{Node, Tensor};
 use lockstep_proto::wire::{self, order, report};
-use lockstep_proto::{Client, Inbox, Offer, Outbox, Payload, TokenSource, WrongCertificate};
+use lockstep_proto::{Client, Inbox, Offer, Outbox, Payload, WrongCertificate};
 use tokio::sync::{mpsc, watch};
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Code, Streaming};
@@ -21,6 +21,8 @@ pub(crate) type Reports = mpsc::Sender<(report::Kind, Payload)>;
 pub(crate) enum Failure {
     /// Trying again may help.
     Passing(Error),
+    /// Trying again may help if the token has changed by then.
+    WrongToken(Error),
     Refused(Error),
 }
 
@@ -45,9 +47,8 @@ impl<'a> Session<'a> {
             )
         })?;
         let mut client = lockstep_proto::connect(address, Some(&token)).await.map_err(|error| {
-            // A token in a file may be about to change.
-            match matches!(source, TokenSource::Given(_)) && error.is::<WrongCertificate>() {
-                true => Failure::Refused(error),
+            match error.is::<WrongCertificate>() {
+                true => Failure::WrongToken(error),
                 false => Failure::Passing(error),
             }
         })?;
@@ -188,10 +189,10 @@ impl From<Error> for Failure {
 impl From<tonic::Status> for Failure {
     fn from(status: tonic::Status) -> Self {
         let reason = lockstep_proto::describe(&status);
+        let refusal = || anyhow!("the coordinator refused this worker: {reason}");
         match status.code() {
-            Code::Unauthenticated | Code::FailedPrecondition | Code::Unimplemented => {
-                Self::Refused(anyhow!("the coordinator refused this worker: {reason}"))
-            }
+            Code::Unauthenticated => Self::WrongToken(refusal()),
+            Code::FailedPrecondition | Code::Unimplemented => Self::Refused(refusal()),
             _ => Self::Passing(anyhow!("lost the coordinator: {reason}")),
         }
     }

@@ -6,6 +6,7 @@ mod faults;
 mod files;
 mod http;
 mod jobs;
+mod pods;
 mod proxy;
 mod rounds;
 mod security;
