@@ -5,6 +5,9 @@ x-service: &service
   restart: unless-stopped
   read_only: true
   cap_drop: [ALL]
+  # SELinux would deny the user's own files. Mounting them with `:z` would instead relabel them for
+  # good, and for every container, whichever folder DATA names.
+  security_opt: [label=disable]
   logging:
     driver: json-file
     options: { max-size: 5m, max-file: "2" }
