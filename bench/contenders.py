@@ -28,6 +28,10 @@ class Contender:
     script: str | None = None  # None for Lockstep.
     flags: str = ""
 
+    @property
+    def is_float32(self) -> bool:
+        return "bfloat16" not in self.flags.split()
+
 
 @dataclass(frozen=True)
 class Result:
@@ -48,14 +52,20 @@ SPREAD_ALL = Contender(
     flags=f"{TWO_WORKERS.flags} --spread all --transport grpc",
 )
 DDP = Contender("PyTorch DDP, 2 processes", 2, "peer_ddp.py")
+DDP_PEERS = [DDP, Contender(f"{DDP.name}, bfloat16", 2, "peer_ddp.py", "bfloat16")]
 SOLO_PEERS = [
     ("PyTorch", "peer_torch.py", ""),
     ("JAX, a scan per epoch", "peer_jax.py", "scan"),
     ("JAX, a call per step", "peer_jax.py", "steps"),
     ("NumPy", "peer_numpy.py", ""),
+    ("PyTorch, compiled", "peer_torch.py", "compile"),
+    ("PyTorch, bfloat16", "peer_torch.py", "bfloat16"),
+    ("PyTorch, compiled, bfloat16", "peer_torch.py", "compile bfloat16"),
+    ("JAX, a scan per epoch, bfloat16", "peer_jax.py", "scan bfloat16"),
+    ("JAX, a call per step, bfloat16", "peer_jax.py", "steps bfloat16"),
 ]
 ONE_CORE_PEERS = [Contender(name, 1, script, form) for name, script, form in SOLO_PEERS]
-TWO_CORE_PEERS = [*(Contender(name, 2, script, form) for name, script, form in SOLO_PEERS), DDP]
+TWO_CORE_PEERS = [Contender(name, 2, script, form) for name, script, form in SOLO_PEERS] + DDP_PEERS
 CONTENDERS = [ONE_WORKER, *ONE_CORE_PEERS, DEFAULTS, TWO_WORKERS, SPREAD_ALL, *TWO_CORE_PEERS]
 
 

@@ -17,6 +17,7 @@ LINKS = {"fast": Link(1000, 1), "slow": Link(100, 20)}
 # No link changes a result, so a whole job need not wait for one.
 FREE = Link(1e6, 0)
 BASELINE, DDP = "`accurate`, 1 worker", "PyTorch DDP, `accurate`, 2 ranks"
+DDP_BFLOAT16 = f"{DDP}, bfloat16"
 # The recipe and the number of workers.
 CLUSTERS = {
     BASELINE: ("accurate", 1),
@@ -40,9 +41,9 @@ def lockstep(link: Link, recipe: str, workers: int, epochs: int) -> tuple[list[f
     return seconds, status["test_accuracy"]
 
 
-def ddp(link: Link, epochs: int) -> tuple[list[float], float]:
+def ddp(link: Link, epochs: int, *options: str) -> tuple[list[float], float]:
     script = [sys.executable, str(BENCH / "peer_recipe.py")]
-    script += [str(BENCH.parent / "recipes/accurate.toml"), str(MNIST), str(epochs)]
+    script += [str(BENCH.parent / "recipes/accurate.toml"), str(MNIST), str(epochs), *options]
     with network([link] * 2) as hosts:
         variables = PEER_MALLOC | dict.fromkeys(PEER_THREAD_VARIABLES, "1")
         variables |= {"MASTER_ADDR": hosts.hosts[0].address, "MASTER_PORT": "7500"}
@@ -72,6 +73,7 @@ def main() -> None:
     options = parser.parse_args()
     if options.ddp_accuracy:
         print(f"{DDP}: {ddp(FREE, 100)[1]:.2%}")
+        print(f"{DDP_BFLOAT16}: {ddp(FREE, 100, 'bfloat16')[1]:.2%}")
         return
 
     for link in map(LINKS.__getitem__, options.links):
@@ -85,12 +87,15 @@ def main() -> None:
             name: lockstep(link, *cluster, options.epochs) for name, cluster in CLUSTERS.items()
         }
         runs[DDP] = ddp(link, options.ddp_epochs)
+        runs[DDP_BFLOAT16] = ddp(link, options.ddp_epochs, "bfloat16")
         # The first epoch pays for starting.
         means = {name: fmean(seconds[1:]) for name, (seconds, _) in runs.items()}
-        print(f"\n| {link} | Seconds per epoch | Times 1 worker | Times DDP | Epochs | Accuracy |")
-        print("| --- " * 6 + "|")
+        rivals = means[BASELINE], min(means[DDP], means[DDP_BFLOAT16]), means[DDP]
+        against = "Times 1 worker | Times DDP, any precision | Times DDP, float32"
+        print(f"\n| {link} | Seconds per epoch | {against} | Epochs | Accuracy |")
+        print("| --- " * 7 + "|")
         for name, (seconds, accuracy) in runs.items():
-            ratios = f"{means[BASELINE] / means[name]:.2f} | {means[DDP] / means[name]:.1f}"
+            ratios = " | ".join(f"{rival / means[name]:.2f}" for rival in rivals)
             print(
                 f"| {name} | {means[name]:.2f} | {ratios} | {len(seconds)} | {accuracy:.2%} |",
                 flush=True,

@@ -37,7 +37,7 @@ class Job:
 def load_job() -> Job:
     """Loads the workload and the data that the command line names."""
     if len(sys.argv) < 3:
-        sys.exit(f"usage: {sys.argv[0]} WORKLOAD.toml IDX_FOLDER")
+        sys.exit(f"usage: {sys.argv[0]} WORKLOAD.toml IDX_FOLDER [OPTION...]")
     workload, folder = read_workload(Path(sys.argv[1])), Path(sys.argv[2])
     train, test = (read_samples(folder, split, workload.pixel_range) for split in ("train", "t10k"))
     job = Job(workload, train, test)
@@ -45,6 +45,11 @@ def load_job() -> Job:
     if len(job.train.labels) % job.workload.batch_size:
         sys.exit(f"batch_size must divide the {len(job.train.labels)} training samples")
     return job
+
+
+def has_option(word: str) -> bool:
+    """Whether the command line has this word after the workload and the data."""
+    return word in sys.argv[3:]
 
 
 def core_count() -> int:

@@ -1,4 +1,7 @@
-"""The PyTorch DDP peer: two processes of one thread that split every batch, over gloo."""
+"""The PyTorch DDP peer: two processes of one thread that split every batch, over gloo.
+
+It takes the options of the PyTorch peer.
+"""
 
 import os
 import tempfile

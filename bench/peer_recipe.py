@@ -1,7 +1,7 @@
 """The recipe `quick` or `accurate` in PyTorch, with each batch augmented at once.
 
-Usage: peer_recipe.py RECIPE.toml IDX_FOLDER [EPOCHS]. With torch.distributed's variables set, it is
-one rank of DDP.
+Usage: peer_recipe.py RECIPE.toml IDX_FOLDER [EPOCHS] [bfloat16]. With torch.distributed's variables
+set, it is one rank of DDP.
 """
 
 import json
@@ -10,12 +10,13 @@ import os
 import sys
 import time
 import tomllib
+from contextlib import nullcontext
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 import torch
-from peer import CLASSES, PIXELS, core_count, read_samples
+from peer import CLASSES, PIXELS, core_count, has_option, read_samples
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -43,7 +44,8 @@ def main() -> None:
     rank, ranks = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
     torch.manual_seed(rank)
     recipe = tomllib.loads(Path(sys.argv[1]).read_text())
-    epochs = int(sys.argv[3]) if sys.argv[3:] else recipe["epochs"]
+    epochs = next(map(int, filter(str.isdigit, sys.argv[3:])), recipe["epochs"])
+    precision = torch.autocast("cpu", torch.bfloat16) if has_option("bfloat16") else nullcontext()
     train, test = (read_samples(Path(sys.argv[2]), split) for split in ("train", "t10k"))
     images, labels = torch.from_numpy(train.images), torch.from_numpy(train.labels)
     sizes = pairwise([PIXELS, *recipe["hidden"], CLASSES])
@@ -71,11 +73,15 @@ def main() -> None:
         for batch in torch.randperm(len(labels), generator=shuffler).split(recipe["batch_size"]):
             own = batch.tensor_split(ranks)[rank]
             optimizer.zero_grad()
-            loss(model(augment(images.index_select(0, own), recipe)), labels[own]).backward()
+            # A pixel's coordinates need float32.
+            augmented = augment(images.index_select(0, own), recipe)
+            with precision:
+                value = loss(model(augmented), labels[own])
+            value.backward()
             optimizer.step()
             schedule.step()
         seconds = time.perf_counter() - start
-        with torch.no_grad():
+        with torch.no_grad(), precision:
             predicted = network(torch.from_numpy(test.images)).argmax(1).numpy()
         accuracy = float((predicted == test.labels).mean())
         print(json.dumps({"train_seconds": seconds, "test_accuracy": accuracy}), flush=True)

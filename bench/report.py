@@ -8,6 +8,7 @@ from pathlib import Path
 
 from contenders import (
     DDP,
+    DDP_PEERS,
     DEFAULTS,
     ONE_CORE_PEERS,
     ONE_WORKER,
@@ -20,12 +21,21 @@ from contenders import (
 
 Results = dict[Contender, dict[str, Result]]  # By contender, then by workload.
 
+
+def _float32(peers: list[Contender]) -> list[Contender]:
+    return [peer for peer in peers if peer.is_float32]
+
+
 # Each contender is held against the fastest of its rivals.
 RATIOS = [
-    (ONE_WORKER, "Fastest peer on 1 core", ONE_CORE_PEERS),
-    (DEFAULTS, "Fastest peer on 2 cores", TWO_CORE_PEERS),
-    (TWO_WORKERS, DDP.name, [DDP]),
-    (SPREAD_ALL, DDP.name, [DDP]),
+    (ONE_WORKER, "Fastest peer on 1 core, any precision", ONE_CORE_PEERS),
+    (ONE_WORKER, "Fastest peer on 1 core, float32", _float32(ONE_CORE_PEERS)),
+    (DEFAULTS, "Fastest peer on 2 cores, any precision", TWO_CORE_PEERS),
+    (DEFAULTS, "Fastest peer on 2 cores, float32", _float32(TWO_CORE_PEERS)),
+    (TWO_WORKERS, f"{DDP.name}, any precision", DDP_PEERS),
+    (TWO_WORKERS, f"{DDP.name}, float32", [DDP]),
+    (SPREAD_ALL, f"{DDP.name}, any precision", DDP_PEERS),
+    (SPREAD_ALL, f"{DDP.name}, float32", [DDP]),
     (TWO_WORKERS, ONE_WORKER.name, [ONE_WORKER]),
 ]
 
