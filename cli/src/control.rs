@@ -1,7 +1,10 @@
 //! `lockstep pause`, `resume`, `cancel` and `remove`
 
+use std::collections::BTreeSet;
+
 use anyhow::Result;
 use clap::Args;
+use lockstep_proto::wire::JobStatus;
 use lockstep_proto::wire::control_request::Verb;
 
 use crate::flags::Dial;
@@ -22,19 +25,28 @@ impl Control {
     pub async fn run(self, verb: Verb) -> Result<()> {
         let mut remote = Remote::new(&self.dial).await?;
         let status = remote.status().await?;
-        let mut ids = Vec::new();
-        for name in &self.jobs {
-            ids.extend(status.select(name)?.jobs.iter().map(|job| job.id.clone()));
-        }
-        let mut seen = std::collections::BTreeSet::new();
-        ids.retain(|id| seen.insert(id.clone()));
+        let selections =
+            self.jobs.iter().map(|name| status.select(name)).collect::<Result<Vec<_>>>()?;
+        let ids = selections.iter().map(|selection| selection.id.to_owned()).collect();
+        let changed = remote.control(verb, ids).await?;
 
-        let changed = remote.control(verb, ids.clone()).await?;
-        let status = remote.status().await?;
-        for id in ids {
-            let state = status.jobs.iter().find(|job| job.id == id).map(|job| &*job.state);
-            let remark = if changed.contains(&id) { "" } else { ", as it was" };
-            terminal::print(&format!("job {id}: {}{remark}", state.unwrap_or("removed")))?;
+        let (after, mut seen) = (remote.status().await?, BTreeSet::new());
+        for selection in &selections {
+            for JobStatus { id, .. } in selection.jobs.iter().filter(|job| seen.insert(&job.id)) {
+                let job = after.jobs.iter().find(|job| job.id == *id);
+                let remark = match job {
+                    _ if changed.contains(id) => "",
+                    Some(job) if verb == Verb::Remove && job.has_ended() => {
+                        ", kept for another submission"
+                    }
+                    _ => ", as it was",
+                };
+                let state = job.map_or("removed", |job| &job.state);
+                terminal::print(&format!("job {id}: {state}{remark}"))?;
+            }
+            if selection.is_sweep() && after.select(selection.id).is_err() {
+                terminal::print(&format!("sweep {}: removed", selection.id))?;
+            }
         }
         Ok(())
     }

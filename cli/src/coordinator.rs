@@ -2,14 +2,17 @@
 
 use std::net::{SocketAddr, ToSocketAddrs};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use clap::Args;
-use lockstep_common::{files, limits};
+use lockstep_common::limits;
 use lockstep_coordinator::{
-    Jobs, Listeners, MODEL, Notice, Options, Settings, StateFolder, Ticket,
+    Jobs, Listeners, MODEL, Notice, Options, Settings, StateFolder, Submission, Ticket,
 };
 use lockstep_proto::{Address, published_token_path};
+use signal_hook::consts::SIGABRT;
 use tracing::{error, info, info_span, warn};
 
 use crate::flags::{self, Engine};
@@ -18,8 +21,8 @@ use crate::signals::StopSignals;
 use crate::sweep::Grid;
 use crate::terminal;
 
-/// Where release 0.1 kept the flags of its one job.
-const LAST_JOB: &str = "last-job.v1.json";
+/// How soon it notices that its state folder is gone.
+const FOLDER_CHECK: Duration = Duration::from_secs(1);
 
 /// Run jobs on whichever workers join, and serve the status and the dashboard
 #[derive(Args)]
@@ -63,11 +66,18 @@ pub struct Coordinator {
 }
 
 impl Coordinator {
-    pub async fn run(mut self) -> Result<()> {
+    pub async fn run(self) -> Result<()> {
         let mut signals = StopSignals::catch()?;
-        let state = StateFolder::open(&self.state)?;
+        let state = Arc::new(StateFolder::open(&self.state)?);
+        match state.abort_file() {
+            Ok(file) => {
+                signal_hook::low_level::pipe::register(SIGABRT, file)?;
+                signal_hook::flag::register_conditional_default(SIGABRT, Arc::new(true.into()))?;
+            }
+            Err(error) => warn!("{error:#}"),
+        }
         let listeners = Listeners::bind(resolve(&self.listen)?, Some(resolve(&self.http)?)).await?;
-        self.file_own_job(&state)?;
+        self.file_own_job(&state).await?;
 
         let (grpc, http) = (listeners.grpc_address()?, listeners.http_address()?);
         let mut credentials = state.credentials()?;
@@ -84,17 +94,22 @@ impl Coordinator {
         let (kernels, shared_memory) = (self.engine.kernels(), self.engine.shared_memory());
         let options = Options {
             kernels,
+            memory_bytes: self.engine.memory_bytes(),
             listeners,
             open_status: self.open_status,
             credentials,
             shared_memory,
         };
         let jobs = state.job_path("");
-        let (handle, mut news) = lockstep_coordinator::start(Jobs::Stored(state), options).await?;
+        let (handle, mut news) =
+            lockstep_coordinator::start(Jobs::Stored(state.clone()), options).await?;
         http.inspect(|http| info!("listening for gRPC on {grpc} and for HTTP on {http}"));
         info!("`lockstep dashboard` prints a link that signs a browser in");
+        let watched = state.clone();
         tokio::spawn(async move {
-            signals.next().await;
+            while watched.check_exists().is_ok()
+                && tokio::time::timeout(FOLDER_CHECK, signals.next()).await.is_err()
+            {}
             handle.stop();
         });
 
@@ -102,28 +117,22 @@ impl Coordinator {
             info_span!("job", id = %ticket.id).in_scope(|| log(&ticket, notice, &jobs));
         }
         own_token_file.map(std::fs::remove_file);
-        Ok(())
+        state.check_exists()
     }
 
     /// Compose restarts a coordinator whose variables have changed, as when a scaling command lacks
     /// the `RECIPE=` that the first one had. So naming no job must leave the jobs as they are.
-    fn file_own_job(&mut self, state: &StateFolder) -> Result<()> {
-        let last_job = self.state.join(LAST_JOB);
+    async fn file_own_job(&self, state: &StateFolder) -> Result<()> {
         let is_named = self.job.source != Source::default();
-        anyhow::ensure!(!(is_named && self.no_job), "a job is named, and so is --no-job");
+        ensure!(!(is_named && self.no_job), "a job is named, and so is --no-job");
         if self.no_job {
             return Ok(());
         }
-        if !is_named && last_job.exists() {
-            let stored = serde_json::from_slice(&files::read(&last_job, limits::RECIPE_BYTES)?);
-            self.job.source = stored
-                .with_context(|| format!("{} is damaged; name the recipe", last_job.display()))?;
-        }
         let mut ticket = None;
-        if is_named || last_job.exists() || state.is_new() {
-            let mut order = self.job.load("accurate", &Grid::default())?;
+        if is_named || state.is_new() {
+            let mut order = self.job.load("accurate", &Grid::default(), None).await?;
             let (data, start) = order.pack();
-            ticket = Ticket::all(&order.submission, &order.inputs)?.pop();
+            ticket = Submission::new(&order.submission, &order.inputs)?.1.pop();
             [data].iter().chain(&start).try_for_each(|file| state.store(file))?;
         }
         if let Some(ticket) = &ticket {
@@ -135,9 +144,7 @@ impl Coordinator {
             workers_overlap: false,
             eval_every: self.job.eval_every,
         };
-        state.name_at_start(ticket, settings, self.job.fresh)?;
-        let _ = std::fs::remove_file(last_job);
-        Ok(())
+        state.name_at_start(ticket, settings, self.job.fresh)
     }
 }
 

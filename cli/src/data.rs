@@ -10,6 +10,7 @@ use lockstep_common::{Dataset, Purpose, Random, Shape};
 use lockstep_formats::write::{self, NpzOptions};
 use lockstep_formats::{Split, idx, sheet};
 
+use crate::outputs::{Content, Force, Outputs};
 use crate::terminal;
 
 /// Describe, show or convert a data set
@@ -28,6 +29,8 @@ pub enum Data {
         /// Save them as a picture instead
         #[arg(long, value_name = "PNG")]
         out: Option<PathBuf>,
+        #[command(flatten)]
+        force: Force,
     },
     /// Write a data set in another form
     Convert(Convert),
@@ -67,9 +70,12 @@ pub struct Convert {
     #[arg(long)]
     to: Form,
 
-    /// A new file for npz, and else a new folder
+    /// A file for npz, and else a new folder
     #[arg(long, value_name = "PATH")]
     out: PathBuf,
+
+    #[command(flatten)]
+    force: Force,
 
     /// For npz: pixels as float32 from 0 to 1
     #[arg(long)]
@@ -102,7 +108,7 @@ impl Data {
     pub fn run(self) -> Result<()> {
         match self {
             Self::Info(data) => info(&data),
-            Self::Show { data, choice, out } => show(&data, &choice, out),
+            Self::Show { data, choice, out, force } => show(&data, &choice, out, force),
             Self::Convert(convert) => convert.run(),
         }
     }
@@ -145,11 +151,16 @@ impl Choice {
 
 impl Convert {
     fn run(self) -> Result<()> {
-        let Self { data, to, out, normalize, flatten, one_hot } = self;
+        let Self { data, to, out, force, normalize, flatten, one_hot } = self;
         ensure!(
             to == Form::Npz || !(normalize || flatten || one_hot),
             "--normalize, --flatten and --one-hot need --to npz"
         );
+        let outputs = Outputs::new(force.force, [&data.data]);
+        match to {
+            Form::Npz => outputs.check(&out, Content::StartsWith(b"PK"))?,
+            _ => write::check_new_folder(&out)?,
+        }
         let mut parts = data.parts()?;
         // Numbers stand for the classes, so they must mean the same in every split.
         let names = lockstep_common::all_names(parts.iter().map(|(_, data)| data));
@@ -162,7 +173,8 @@ impl Convert {
         match to {
             Form::Idx => write::idx(&parts, &out),
             Form::Csv => write::csv(&parts, &out),
-            Form::Npz => write::npz(&parts, &out, NpzOptions { normalize, flatten, one_hot }),
+            Form::Npz => outputs
+                .write(&out, &write::npz(&parts, NpzOptions { normalize, flatten, one_hot })?),
             Form::Png => write::png(&parts, &out),
         }?;
         let Shape { height, width, channels } = parts[0].1.shape();
@@ -207,7 +219,9 @@ fn info(data: &Named) -> Result<()> {
     Ok(())
 }
 
-fn show(named: &Named, choice: &Choice, out: Option<PathBuf>) -> Result<()> {
+fn show(named: &Named, choice: &Choice, out: Option<PathBuf>, force: Force) -> Result<()> {
+    let outputs = Outputs::new(force.force, [&named.data]);
+    out.iter().try_for_each(|path| outputs.check_png(path))?;
     let data = Origin::find(&named.data, named.shape)?.read(choice.split(Split::Train))?;
     let captioned = |index: usize| {
         let label = data.names().get(usize::from(data.labels()[index]));
@@ -225,7 +239,7 @@ fn show(named: &Named, choice: &Choice, out: Option<PathBuf>) -> Result<()> {
                 "a sheet holds at most {} images",
                 sheet::MOST_IMAGES
             );
-            sheet::save(data.shape(), &images, &path)
+            outputs.write(&path, &sheet::png(data.shape(), &images)?)
         }
         None => images.iter().try_for_each(|(pixels, caption)| {
             terminal::print(&format!(

@@ -1,41 +1,65 @@
 //! `lockstep eval`
 
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+use std::io::{BufWriter, Write};
 use std::path::PathBuf;
 use std::time::Instant;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use clap::Args;
 use lockstep::datasets::{self, Origin};
-use lockstep_common::{Kernels, Model};
+use lockstep::download::KNOWN;
+use lockstep_common::{Evaluation, Kernels, Model, Recipe};
+use lockstep_coordinator::RECIPE;
 use lockstep_formats::{Split, sheet};
-use serde_json::json;
+use serde_json::{Value, json};
 
-use crate::terminal;
+use crate::flags::{self, Dial};
+use crate::outputs::{Force, Outputs};
+use crate::{fetch, terminal};
+
+/// With more classes than this, the commonest mistakes take the confusion matrix's place.
+const MATRIX_CLASSES: usize = 64;
+const CONFUSIONS_SHOWN: usize = 20;
 
 /// Classify a test set with a saved model
 #[derive(Args)]
-#[command(after_help = "Example:\n  lockstep eval model.safetensors --mistakes mistakes.png")]
+#[command(after_help = "Examples:\n  lockstep eval model.safetensors --mistakes mistakes.png\n  \
+    lockstep eval latest --data ./digits")]
 pub struct Eval {
-    /// A model.safetensors that Lockstep wrote
+    /// A model.safetensors that Lockstep wrote, or a coordinator's job or sweep: its id, or `latest`
     model: PathBuf,
 
-    /// A data set. Its test split is used, if it has splits
-    #[arg(long, default_value = datasets::MNIST)]
-    data: PathBuf,
+    /// A data set. Its test split is used, if it has splits [default: the named one that the model's recipe has, or mnist for a model of its digits]
+    #[arg(long)]
+    data: Option<PathBuf>,
 
     /// Save the first 1,000 images that it gets wrong as a picture
     #[arg(long, value_name = "PNG")]
     mistakes: Option<PathBuf>,
 
+    #[command(flatten)]
+    force: Force,
+
     /// Print one line of JSON
     #[arg(long)]
     json: bool,
+
+    #[command(flatten, next_help_heading = flags::FOR_A_JOB_ID)]
+    dial: Dial,
 }
 
 impl Eval {
-    pub fn run(self) -> Result<()> {
-        let model = Model::load(&self.model)?;
-        let data = Origin::find(&self.data, Some(model.shape))?.read(Split::Test)?;
+    pub async fn run(self) -> Result<()> {
+        let outputs = Outputs::new(self.force.force, self.data.iter().chain([&self.model]));
+        self.mistakes.iter().try_for_each(|path| outputs.check_png(path))?;
+        let model = fetch::model(&self.model, &self.dial).await?;
+        let name = match self.data.clone() {
+            Some(name) => name,
+            None => self.usual_data(&model).await?.into(),
+        };
+        let data = Origin::find(&name, Some(model.shape))?.read(Split::Test)?;
         let began = Instant::now();
         let evaluation = model.evaluate(Kernels::vector(), &data)?;
         let seconds = began.elapsed().as_secs_f64();
@@ -47,43 +71,88 @@ impl Eval {
                     [format!("#{sample} is {label}"), format!("seen as {predicted}")],
                 )
             };
-            sheet::save(
-                model.shape,
-                &evaluation.mistakes.iter().map(captioned).collect::<Vec<_>>(),
-                path,
-            )?;
-        }
-        let (accuracy, correct, total) =
-            (evaluation.accuracy(), evaluation.correct(), evaluation.total());
-        let confusion: Vec<Vec<u64>> = evaluation.confusion().collect();
-        let fingerprint = model.fingerprint();
-        if self.json {
-            let fields = json!({
-                "accuracy": accuracy, "correct": correct, "total": total, "confusion": confusion,
-                "classes": model.classes, "fingerprint": fingerprint, "seconds": seconds,
-            });
-            return terminal::print(&fields.to_string());
+            let images = evaluation.mistakes.iter().take(sheet::MOST_IMAGES).map(captioned);
+            outputs.write(path, &sheet::png(model.shape, &Vec::from_iter(images))?)?;
         }
 
-        let share = |class: usize, all: u64| match all {
-            0 => "-".to_owned(),
-            _ => terminal::percent(confusion[class][class] as f64 / all as f64),
-        };
-        let header = [
-            &["true \\ predicted".to_owned()],
-            &model.classes[..],
-            &["recall", "precision"].map(String::from),
-        ];
-        let rows = confusion.iter().enumerate().map(|(class, counts)| {
-            let shares = [counts.iter().sum(), confusion.iter().map(|row| row[class]).sum()]
-                .map(|all| share(class, all));
-            let counts = counts.iter().map(u64::to_string);
-            [model.classes[class].clone()].into_iter().chain(counts).chain(shares).collect()
-        });
-        terminal::print(&format!(
-            "accuracy {} ({correct} of {total}), fingerprint {fingerprint}\n\n{}",
+        let (accuracy, correct, total) =
+            (evaluation.accuracy(), evaluation.correct(), evaluation.total());
+        let (name, fingerprint) = (name.to_string_lossy(), model.fingerprint());
+        if self.json {
+            let fields = json!({
+                "accuracy": accuracy, "correct": correct, "total": total, "data": name,
+                "classes": model.classes, "fingerprint": fingerprint, "seconds": seconds,
+            });
+            return print_with_confusion(&fields, &evaluation);
+        }
+        let mut text = format!(
+            "accuracy {} ({correct} of {total}) on {}, fingerprint {fingerprint}\n\n{}",
             terminal::percent(accuracy),
-            terminal::table([header.concat()].into_iter().chain(rows))
-        ))
+            terminal::one_line(&name),
+            class_table(&model.classes, &evaluation)
+        );
+        if model.classes.len() > MATRIX_CLASSES && correct < total {
+            text += &format!("\n\n{}", commonest_mistakes(&model.classes, &evaluation));
+        }
+        terminal::print(&text)
     }
+
+    /// A model's file does not say what it was trained on, and a wrong guess would still give a score.
+    async fn usual_data(&self, model: &Model) -> Result<&'static str> {
+        if model.centred_digits {
+            return Ok(datasets::MNIST);
+        }
+        let text = fetch::result_of(&self.model, RECIPE, &self.dial).await.unwrap_or_default();
+        let data =
+            Recipe::parse(&String::from_utf8_lossy(&text), &[]).ok().and_then(|recipe| recipe.data);
+        let known =
+            KNOWN.iter().map(|known| known.name).find(|&name| data.as_deref() == Some(name));
+        known.context("the model was not trained on MNIST's digits; name its test set with --data")
+    }
+}
+
+/// The matrix is written a row at a time, since it may have 16 million cells.
+fn print_with_confusion(fields: &Value, evaluation: &Evaluation) -> Result<()> {
+    let (mut out, fields) =
+        (BufWriter::new(std::io::stdout().lock()), terminal::harmless(&fields.to_string()));
+    write!(out, "{},\"confusion\":[", fields.strip_suffix('}').expect("it is an object"))?;
+    for (class, row) in evaluation.confusion().enumerate() {
+        write!(out, "{}{}", if class == 0 { "" } else { "," }, serde_json::to_string(&row)?)?;
+    }
+    writeln!(out, "]}}")?;
+    Ok(out.flush()?)
+}
+
+/// Each class's recall and precision, after its row of the confusion matrix if that is small enough.
+fn class_table(classes: &[String], evaluation: &Evaluation) -> String {
+    let columns = if classes.len() <= MATRIX_CLASSES { classes.len() } else { 0 };
+    let mut times_predicted = evaluation.correct_by_class.clone();
+    evaluation.mistakes.iter().for_each(|&[.., predicted]| times_predicted[predicted] += 1);
+    let row = |(class, counts): (usize, Vec<u64>)| {
+        let shares = [counts.iter().sum(), times_predicted[class]].map(|all: u64| match all {
+            0 => "-".to_owned(),
+            _ => terminal::percent(counts[class] as f64 / all as f64),
+        });
+        let counts = counts[..columns].iter().map(u64::to_string);
+        [classes[class].clone()].into_iter().chain(counts).chain(shares).collect()
+    };
+    let corner = if columns > 0 { "true \\ predicted" } else { "class" };
+    let header =
+        [&[corner.to_owned()], &classes[..columns], &["recall", "precision"].map(String::from)];
+    terminal::table(
+        [header.concat()].into_iter().chain(evaluation.confusion().enumerate().map(row)),
+    )
+}
+
+fn commonest_mistakes(classes: &[String], evaluation: &Evaluation) -> String {
+    let mut counts = BTreeMap::<_, u64>::new();
+    for &[_, label, predicted] in &evaluation.mistakes {
+        *counts.entry((label, predicted)).or_default() += 1;
+    }
+    let mut counts = Vec::from_iter(counts);
+    counts.sort_by_key(|&(_, count)| Reverse(count));
+    let rows = counts.into_iter().take(CONFUSIONS_SHOWN).map(|((label, predicted), count)| {
+        [classes[label].clone(), classes[predicted].clone(), count.to_string()]
+    });
+    terminal::table([["true", "predicted", "times"].map(String::from)].into_iter().chain(rows))
 }

@@ -5,14 +5,15 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use clap::Args;
-use lockstep_common::files::{self, Access};
-use lockstep_common::{Model, limits};
+use lockstep_common::{Model, files, limits};
 use lockstep_coordinator::{MODEL, RESULTS};
+use lockstep_proto::wire::JobStatus;
 use lockstep_proto::{LATEST, Selection};
 
 use crate::flags::{Dial, STANDARD_STREAM};
+use crate::outputs::{Force, NamedFile, Outputs};
 use crate::remote::Remote;
-use crate::{status, sweep, terminal};
+use crate::{sweep, terminal};
 
 /// Copy a job's model, recipe, epochs and curves from the coordinator
 #[derive(Args)]
@@ -33,15 +34,12 @@ pub struct Fetch {
     #[arg(long, value_name = "NAME")]
     only: Option<String>,
 
-    /// Replace files that have another content
-    #[arg(long)]
-    force: bool,
+    #[command(flatten)]
+    force: Force,
 
     #[command(flatten)]
     dial: Dial,
 }
-
-pub type File = (&'static str, Vec<u8>);
 
 impl Fetch {
     pub async fn run(self) -> Result<()> {
@@ -61,7 +59,7 @@ impl Fetch {
             std::io::stdout().write_all(&found[0].1)?;
             return Ok(std::io::stdout().flush()?);
         }
-        save(&found, &self.out, self.force)?;
+        Outputs::new(self.force.force, [""; 0]).write_all(&self.out, &found)?;
         terminal::print(&listing(&found, &self.out))
     }
 }
@@ -71,7 +69,7 @@ pub async fn results(
     remote: &mut Remote,
     selection: &Selection<'_>,
     only: Option<&str>,
-) -> Result<Vec<File>> {
+) -> Result<Vec<NamedFile>> {
     let is_wanted = |name: &str| only.is_none_or(|only| only == name);
     let mut found = if selection.is_sweep() { sweep::files(selection)?.into() } else { Vec::new() };
     let known: Vec<_> = RESULTS.into_iter().chain(found.iter().map(|(name, _)| *name)).collect();
@@ -79,53 +77,58 @@ pub async fn results(
     if RESULTS.into_iter().any(is_wanted) {
         let job = best(selection)?;
         for name in RESULTS.into_iter().filter(|name| is_wanted(name)) {
-            found.push((name, remote.file(job, name).await?));
+            found.push((name, remote.result(job, name).await?));
         }
     }
     ensure!(!found.is_empty(), "there is no such file, only {}", known.join(", "));
     Ok(found)
 }
 
-/// Writes nothing if that would replace a file with another content, unless by `force`.
-pub fn save(found: &[File], folder: &Path, force: bool) -> Result<()> {
-    for (name, bytes) in found {
-        let path = folder.join(name);
-        let is_same = || files::read(&path, limits::MODEL_BYTES).is_ok_and(|old| old == *bytes);
-        ensure!(
-            force || !path.exists() || is_same(),
-            "{} exists, with another content; move it away, or name another folder",
-            path.display()
-        );
-    }
-    files::create_folder(folder, Access::Usual)?;
-    found
-        .iter()
-        .try_for_each(|(name, bytes)| files::write(&folder.join(name), bytes, Access::Usual))
-}
-
-pub fn listing(found: &[File], folder: &Path) -> String {
+pub fn listing(found: &[NamedFile], folder: &Path) -> String {
     let names: Vec<_> = found.iter().map(|(name, _)| *name).collect();
     format!("in {}: {}", folder.display(), names.join(", "))
 }
 
-/// A model's file, or else a coordinator's job of that name.
+/// The model in a file, or else that of a coordinator's job of this name.
 pub async fn model(name: &Path, dial: &Dial) -> Result<Model> {
+    decode(name, &result_of(name, MODEL, dial).await?)
+}
+
+pub fn decode(name: &Path, bytes: &[u8]) -> Result<Model> {
+    Model::decode(bytes)
+        .with_context(|| format!("{} is not a usable Lockstep model", name.display()))
+}
+
+/// One of the results that go with a model: a file beside it, or one of the job that it names.
+pub async fn result_of(model: &Path, file: &str, dial: &Dial) -> Result<Vec<u8>> {
     let is_id = |name: &&str| *name == LATEST || name.bytes().all(|byte| byte.is_ascii_hexdigit());
-    let Some(id) = name.to_str().filter(is_id).filter(|_| !name.is_file()) else {
-        return Model::load(name);
+    let Some(id) = model.to_str().filter(is_id).filter(|_| !model.is_file()) else {
+        let path = if file == MODEL { model.to_owned() } else { model.with_file_name(file) };
+        return files::read(&path, limits::MODEL_BYTES);
     };
     let mut remote = Remote::new(dial).await.with_context(|| format!("there is no file {id}"))?;
     let status = remote.status().await?;
-    Model::decode(&remote.file(best(&status.select(id)?)?, MODEL).await?)
+    remote.result(best(&status.select(id)?)?, file).await
 }
 
 /// Says which it is, if there was a choice.
-fn best<'a>(selection: &Selection<'a>) -> Result<&'a str> {
+fn best<'a>(selection: &Selection<'a>) -> Result<&'a JobStatus> {
     let best = selection.best()?;
-    if selection.is_sweep() {
-        let is_over = selection.jobs.iter().all(|job| job.has_ended());
-        let when = if is_over { "" } else { " so far" };
-        terminal::note(&format!("the best job{when} is {} ({})", best.id, status::title(best)));
+    if selection.is_partial() {
+        terminal::note(&format!(
+            "sweep {} lacks some of its jobs; submit it again to have them all",
+            selection.id
+        ));
     }
-    Ok(&best.id)
+    if selection.is_sweep() {
+        let is_over = selection.jobs.iter().all(|job| job.has_ended()) && !selection.is_partial();
+        let (when, settings) = (if is_over { "" } else { " so far" }, selection.settings(best));
+        terminal::note(&format!(
+            "the best job{when} is {} ({} {})",
+            best.id,
+            best.name,
+            settings.join(" ")
+        ));
+    }
+    Ok(best)
 }

@@ -13,6 +13,8 @@ pub const GRPC_ADDRESS: &str = "127.0.0.1:7420";
 pub const HTTP_ADDRESS: &str = "127.0.0.1:7421";
 /// In a file's place, it means stdin or stdout.
 pub const STANDARD_STREAM: &str = "-";
+/// The heading of [`Dial`] in the help of a command that takes a model.
+pub const FOR_A_JOB_ID: &str = "Where a job's id stands for a model";
 pub const STATE_FOLDER: &str = "lockstep-state";
 pub const TOKEN_VARIABLE: &str = "LOCKSTEP_TOKEN";
 
@@ -43,6 +45,10 @@ pub struct Engine {
     /// The code that computes
     #[arg(long, env = "LOCKSTEP_KERNELS", default_value = "vector")]
     kernels: KernelChoice,
+
+    /// A job that needs more memory is refused [default: what the machine or the container has]
+    #[arg(long, env = "LOCKSTEP_MEMORY_MIB", value_name = "MIB")]
+    memory_mib: Option<u32>,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -83,6 +89,10 @@ impl Engine {
         }
     }
 
+    pub fn memory_bytes(&self) -> u64 {
+        self.memory_mib.map_or_else(lockstep::local::memory_bytes, |mib| u64::from(mib) << 20)
+    }
+
     pub fn shared_memory(&self) -> Option<PathBuf> {
         (self.transport == Transport::Auto).then(|| self.shared_memory.clone())
     }
@@ -94,6 +104,7 @@ impl Engine {
             command.args([flag, value.get_name()]);
         }
         command.arg("--shared-memory").arg(&self.shared_memory);
+        command.args(self.memory_mib.map(|mib| format!("--memory-mib={mib}")));
     }
 }
 

@@ -6,14 +6,13 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use clap::{Args, ValueEnum};
 use lockstep::datasets;
-use lockstep_common::{Model, Recipe, Shape, files, limits};
-use lockstep_coordinator::{InputFile, Inputs, Spread};
+use lockstep_common::{Recipe, Shape, files, limits};
+use lockstep_coordinator::{InputFile, Inputs, MODEL, Spread};
 use lockstep_proto::wire;
-use serde::Deserialize;
 
-use crate::flags::{self, STANDARD_STREAM};
-use crate::recipes;
+use crate::flags::{self, Dial, STANDARD_STREAM};
 use crate::sweep::Grid;
+use crate::{fetch, recipes};
 
 #[derive(Args)]
 pub struct JobFlags {
@@ -34,7 +33,7 @@ pub struct JobFlags {
 }
 
 /// All that decides a job's result.
-#[derive(Args, Default, PartialEq, Deserialize)]
+#[derive(Args, Default, PartialEq)]
 pub struct Source {
     /// A built-in recipe (see `lockstep recipes`) or a TOML file; - reads stdin
     pub recipe: Option<String>,
@@ -55,7 +54,7 @@ pub struct Source {
     #[arg(long, value_name = "HxW[x3]")]
     shape: Option<Shape>,
 
-    /// Starts from this model's weights
+    /// Starts from the weights in this file. `train` and `submit` also take a job's id, or `latest`
     #[arg(long, value_name = "MODEL")]
     from: Option<PathBuf>,
 }
@@ -64,6 +63,8 @@ pub struct Source {
 pub struct Order {
     pub submission: wire::Submission,
     pub inputs: Inputs,
+    /// The files and folders that it was read from.
+    pub paths: Vec<PathBuf>,
     start: Option<InputFile>,
 }
 
@@ -83,7 +84,13 @@ impl JobFlags {
         }
     }
 
-    pub fn load(&self, default_recipe: &str, grid: &Grid) -> Result<Order> {
+    /// With `dial`, the starting model may be that of a coordinator's job.
+    pub async fn load(
+        &self,
+        default_recipe: &str,
+        grid: &Grid,
+        dial: Option<&Dial>,
+    ) -> Result<Order> {
         let Source { recipe, set, data, test_data, shape, from } = &self.source;
         let name = recipe.as_deref().unwrap_or(default_recipe);
         let (text, points) = (recipe_text(name)?, grid.points(set)?);
@@ -97,7 +104,13 @@ impl JobFlags {
             Recipe::parse(&text, &settings).with_context(|| format!("in the recipe {name}{with}"))
         };
         let recipes = points.iter().map(parse).collect::<Result<Vec<_>>>()?;
-        let start = from.as_deref().map(read_model).transpose()?;
+        let start = match (from, dial) {
+            (Some(from), Some(dial)) => Some(fetch::result_of(from, MODEL, dial).await?),
+            _ => from.as_ref().map(|from| files::read(from, limits::MODEL_BYTES)).transpose()?,
+        };
+        let model =
+            from.as_ref().zip(start.as_ref()).map(|(from, bytes)| fetch::decode(from, bytes));
+        let model = model.transpose()?;
         let data = data.clone().or(recipes[0].data.clone().map(PathBuf::from));
         let loaded = data.as_deref().unwrap_or(datasets::MNIST.as_ref());
         let loaded = datasets::load(loaded, test_data.as_deref(), *shape)?;
@@ -108,17 +121,21 @@ impl JobFlags {
             grid.hold_out_validation(&mut recipe);
             wire::Variant { recipe: recipe.to_toml(), settings }
         });
-        let name = if name == STANDARD_STREAM { "stdin" } else { name };
+        let paths = [Some(name.into()), data.clone(), test_data.clone(), from.clone()];
         let submission = wire::Submission {
-            name: Path::new(name).file_stem().unwrap_or_default().to_string_lossy().into(),
+            name: job_name(name),
             variants: variants.collect(),
             spread_all: self.spread() == Spread::All,
             eval_every: self.eval_every.map_or(0, NonZeroU64::get),
             fresh: self.fresh,
             ..wire::Submission::default()
         };
-        let (model, start) = start.unzip();
-        Ok(Order { submission, inputs: Inputs { data: loaded.into(), start: model }, start })
+        Ok(Order {
+            submission,
+            inputs: Inputs { data: loaded.into(), start: model },
+            paths: paths.into_iter().flatten().collect(),
+            start: start.map(InputFile::new),
+        })
     }
 }
 
@@ -132,10 +149,14 @@ impl Order {
     }
 }
 
-fn read_model(path: &Path) -> Result<(Model, InputFile)> {
-    let file = InputFile::new(files::read(path, limits::MODEL_BYTES)?);
-    let model = Model::decode(&file.bytes);
-    Ok((model.with_context(|| format!("{} is not a usable Lockstep model", path.display()))?, file))
+/// It becomes part of a folder's name, so it has nothing that a terminal would act on.
+fn job_name(recipe: &str) -> String {
+    let recipe = Path::new(if recipe == STANDARD_STREAM { "stdin" } else { recipe });
+    let stem = recipe.file_stem().unwrap_or_default().to_string_lossy();
+    let is_unprintable =
+        |character: char| !"'\"\\".contains(character) && character.escape_debug().len() > 1;
+    let characters = stem.chars().take(limits::NAME_CHARACTERS);
+    characters.map(|character| if is_unprintable(character) { '_' } else { character }).collect()
 }
 
 fn recipe_text(name: &str) -> Result<String> {

@@ -7,9 +7,12 @@ use std::pin::pin;
 use anyhow::{Context, Result};
 use lockstep_common::Kernels;
 use lockstep_coordinator::{
-    Credentials, Handle, Inputs, JobFolder, Jobs, Listeners, News, Notice, Options, Ticket,
+    Credentials, Handle, Inputs, JobFolder, Jobs, Listeners, News, Notice, Options, Submission,
+    Ticket, check_fits,
 };
 use lockstep_proto::{Address, Token, wire};
+use rlimit::Resource;
+use sysinfo::{MemoryRefreshKind, RefreshKind, System};
 use tokio::sync::mpsc::Receiver;
 
 pub struct Local {
@@ -30,18 +33,26 @@ impl Local {
     /// It listens on a free port of the loopback, with credentials that are never stored.
     pub async fn start(
         inputs: Inputs,
+        submission: Submission,
         jobs: Vec<(Ticket, JobFolder)>,
         kernels: Kernels,
+        memory_bytes: u64,
         shared_memory: Option<PathBuf>,
     ) -> Result<Self> {
         let listeners = Listeners::bind((Ipv4Addr::LOCALHOST, 0).into(), None).await?;
         let address = listeners.grpc_address()?.to_string().parse().map_err(anyhow::Error::msg)?;
         let credentials = Credentials::generate()?;
         let (token, unended) = (credentials.token().clone(), jobs.len());
-        let options =
-            Options { kernels, listeners, open_status: false, credentials, shared_memory };
+        let options = Options {
+            kernels,
+            memory_bytes,
+            listeners,
+            open_status: false,
+            credentials,
+            shared_memory,
+        };
         let (handle, news) =
-            lockstep_coordinator::start(Jobs::Given(inputs, jobs), options).await?;
+            lockstep_coordinator::start(Jobs::Given(inputs, submission, jobs), options).await?;
         Ok(Self { address, token, handle, news, unended })
     }
 
@@ -77,4 +88,28 @@ impl Local {
         }
         ending.context("the coordinator has stopped by itself")?
     }
+}
+
+/// The memory that this process may use: the machine's, within its container's and its own limits.
+pub fn memory_bytes() -> u64 {
+    let memory = RefreshKind::nothing().with_memory(MemoryRefreshKind::nothing().with_ram());
+    let system = System::new_with_specifics(memory);
+    let physical = match system.total_memory() {
+        // It is unknown, as where /proc is hidden.
+        0 => u64::MAX,
+        total => system.cgroup_limits().map_or(total, |limits| limits.total_memory),
+    };
+    let limits = [Resource::AS, Resource::DATA].into_iter().flat_map(Resource::get_soft);
+    limits.fold(physical, u64::min)
+}
+
+/// What so many computing workers leave of the memory for their coordinator. It is an error if
+/// that is too little for one of the jobs.
+pub fn coordinator_memory(tickets: &[Ticket], workers: usize, memory_bytes: u64) -> Result<u64> {
+    let largest = |need: &dyn Fn(&Ticket) -> u64| tickets.iter().map(need).max().unwrap_or(0);
+    let at_workers = workers as u64 * largest(&|ticket| ticket.memory.worker);
+    let at_coordinator = largest(&|job| job.memory.at_coordinator(workers.div_ceil(tickets.len())));
+    let place = format!("with {workers} worker(s) on this machine");
+    check_fits(at_workers + at_coordinator, memory_bytes, &place)?;
+    Ok(memory_bytes - at_workers)
 }

@@ -10,6 +10,7 @@ mod eval;
 mod fetch;
 mod flags;
 mod job;
+mod outputs;
 mod predict;
 mod recipes;
 mod remote;
@@ -81,7 +82,7 @@ enum Command {
     /// End a job. Its checkpoints stay until it is removed
     #[command(after_help = "Example:\n  lockstep cancel 3f9a")]
     Cancel(control::Control),
-    /// Delete a job that has ended, with its model and all its files
+    /// Delete a job that has ended, with all its files, or a sweep with the jobs that only it has
     #[command(after_help = "Example:\n  lockstep remove 3f9a 77c0")]
     Remove(control::Control),
     Fetch(fetch::Fetch),
@@ -144,10 +145,10 @@ fn run(Lockstep { command, log_format }: Lockstep) -> Result<ExitCode> {
         Command::Cancel(jobs) => one_thread()?.block_on(jobs.run(Verb::Cancel)),
         Command::Remove(jobs) => one_thread()?.block_on(jobs.run(Verb::Remove)),
         Command::Fetch(fetch) => one_thread()?.block_on(fetch.run()),
-        Command::Eval(eval) => eval.run(),
+        Command::Eval(eval) => one_thread()?.block_on(eval.run()),
         Command::Predict(predict) => return one_thread()?.block_on(predict.run()),
         Command::Import(import) => import.run(),
-        Command::Export(export) => export.run(),
+        Command::Export(export) => one_thread()?.block_on(export.run()),
         Command::Data(data) => data.run(),
         Command::Recipes(recipes) => recipes.run(),
         Command::Token(token) => token.run(),

@@ -13,10 +13,13 @@ use serde_json::json;
 
 use crate::data::Choice;
 use crate::flags::{self, Dial, STANDARD_STREAM};
+use crate::outputs::{Content, Force, Outputs};
 use crate::{fetch, terminal};
 
 /// How many classes a line of text names.
 const CLASSES_SHOWN: usize = 3;
+/// Images are classified so many at a time that they have about this many probabilities.
+const PROBABILITIES_AT_ONCE: usize = 1 << 20;
 
 /// Classify pictures, folders of them, or a data set
 #[derive(Args)]
@@ -43,11 +46,14 @@ pub struct Predict {
     #[arg(long, value_name = "CSV")]
     submission: Option<PathBuf>,
 
+    #[command(flatten)]
+    force: Force,
+
     /// Print a line of JSON for each image
     #[arg(long)]
     json: bool,
 
-    #[command(flatten)]
+    #[command(flatten, next_help_heading = flags::FOR_A_JOB_ID)]
     dial: Dial,
 }
 
@@ -61,40 +67,60 @@ struct Batch {
 
 impl Predict {
     pub async fn run(self) -> Result<ExitCode> {
+        let mut files = Vec::new();
+        for file in &self.files {
+            let pictures = if file.is_dir() { picture::in_folder(file)? } else { Vec::new() };
+            files.extend(if pictures.is_empty() { vec![file.clone()] } else { pictures });
+        }
+        let outputs = Outputs::new(self.force.force, files.iter().chain([&self.model]));
+        if let Some(path) = &self.submission {
+            outputs.check(path, Content::StartsWith(b"ImageId,Label\n"))?;
+        }
+
         let model = fetch::model(&self.model, &self.dial).await?;
         let mut batch = Batch::default();
         // Pictures that follow one another are prepared in parallel.
-        for files in self.files.chunk_by(|a, b| is_picture(a) && is_picture(b)) {
-            let pictures =
-                if files[0].is_dir() { picture::in_folder(&files[0])? } else { files.to_vec() };
-            match pictures.first().is_some_and(|first| is_picture(first)) {
-                true => batch.add_pictures(pictures, &model),
+        for files in files.chunk_by(|a, b| is_picture(a) && is_picture(b)) {
+            match is_picture(&files[0]) {
+                true => batch.add_pictures(files.to_vec(), &model),
                 false => batch.add_data(&files[0], &self.choice, &model)?,
             }
         }
-        if !batch.places.is_empty() {
-            let images = Dataset::unlabelled(model.shape, std::mem::take(&mut batch.pixels))?;
-            self.report(&model, &images, &batch)?;
+        let is_whole = batch.failures == 0;
+        ensure!(
+            is_whole || self.submission.is_none(),
+            "no submission is written, since its rows would be off"
+        );
+
+        let (rows, mut classes) = (PROBABILITIES_AT_ONCE / model.classes.len(), Vec::new());
+        let pixels = batch.pixels.chunks(rows * model.shape.pixels());
+        for (pixels, places) in pixels.zip(batch.places.chunks(rows)) {
+            let images = Dataset::unlabelled(model.shape, pixels.to_vec())?;
+            let predictions = model.predict(Kernels::vector(), &images)?;
+            match self.submission {
+                Some(_) => classes.extend(predictions.iter().map(|prediction| prediction.class)),
+                None => self.print(&model, &images, places, &predictions)?,
+            }
         }
-        Ok(if batch.failures == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+        if let Some(path) = &self.submission {
+            outputs.write(
+                path,
+                &write::submission(classes.iter().map(|&class| &*model.classes[class]))?,
+            )?;
+            terminal::print(&format!("wrote {} labels to {}", classes.len(), path.display()))?;
+        }
+        Ok(if is_whole { ExitCode::SUCCESS } else { ExitCode::FAILURE })
     }
 
-    fn report(&self, model: &Model, images: &Dataset, batch: &Batch) -> Result<()> {
-        let predictions = model.predict(Kernels::vector(), images)?;
-        if let Some(path) = &self.submission {
-            ensure!(batch.failures == 0, "no submission is written, since its rows would be off");
-            write::submission(
-                predictions.iter().map(|prediction| &*model.classes[prediction.class]),
-                path,
-            )?;
-            return terminal::print(&format!(
-                "wrote {} labels to {}",
-                predictions.len(),
-                path.display()
-            ));
-        }
+    fn print(
+        &self,
+        model: &Model,
+        images: &Dataset,
+        places: &[(PathBuf, Option<usize>)],
+        predictions: &[Prediction],
+    ) -> Result<()> {
         let line = |(row, prediction): (usize, &Prediction)| {
-            let (file, index) = &batch.places[row];
+            let (file, index) = &places[row];
             let line = if self.json {
                 as_json(model, file, *index, prediction)
             } else {

@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use anyhow::{Result, anyhow, ensure};
 use futures::stream;
-use lockstep_common::limits;
-use lockstep_coordinator::{Epoch, InputFile};
+use lockstep_common::{Model, limits};
+use lockstep_coordinator::{Epoch, InputFile, MODEL};
 use lockstep_proto::wire::control_request::Verb;
 use lockstep_proto::wire::{self, upload};
 use lockstep_proto::{Client, TokenSource, WrongCertificate, connect, describe, pieces};
@@ -14,6 +14,8 @@ use crate::flags::Dial;
 use crate::job::Order;
 
 const STATUS_TIMEOUT: Duration = Duration::from_secs(10);
+/// While another client uploads.
+const UPLOAD_RETRY: Duration = Duration::from_millis(500);
 /// A thousand jobs that have each been in several sweeps fit.
 const STATUS_BYTES: usize = 64 << 20;
 
@@ -52,18 +54,37 @@ impl Remote {
         let first = upload::Kind::Submission(order.submission);
         drop(order.inputs);
         let mut remote = Self::new(dial).await?;
-        let mut receipt = remote.upload(vec![first.clone()]).await?;
-        if receipt.id.is_empty() {
-            let lacking = |file: Option<InputFile>, is_lacking: bool| {
-                pieces(file.filter(|_| is_lacking).map(|file| file.bytes).unwrap_or_default())
+        let mut has_said = false;
+        loop {
+            let receipt = remote.upload(vec![first.clone()]).await;
+            let receipt = remote.unwrap(receipt)?;
+            if !receipt.id.is_empty() {
+                return Ok((remote, receipt.id));
+            }
+            let lacking = |file: Option<&InputFile>, is_lacking: bool| {
+                pieces(
+                    file.filter(|_| is_lacking).map(|file| file.bytes.clone()).unwrap_or_default(),
+                )
             };
-            let data = lacking(Some(data), receipt.lacks_data).map(upload::Kind::Data);
-            let start = lacking(start, receipt.lacks_start).map(upload::Kind::Start);
-            crate::terminal::note("sending the inputs, which the coordinator lacks");
-            receipt = remote.upload([first].into_iter().chain(data).chain(start).collect()).await?;
+            let data = lacking(Some(&data), receipt.lacks_data).map(upload::Kind::Data);
+            let start = lacking(start.as_ref(), receipt.lacks_start).map(upload::Kind::Start);
+            if !std::mem::replace(&mut has_said, true) {
+                crate::terminal::note("sending the inputs, which the coordinator lacks");
+            }
+            match remote
+                .upload([first.clone()].into_iter().chain(data).chain(start).collect())
+                .await
+            {
+                Err(busy) if busy.code() == tonic::Code::Aborted => {
+                    tokio::time::sleep(UPLOAD_RETRY).await
+                }
+                answer => {
+                    let id = remote.unwrap(answer)?.id;
+                    ensure!(!id.is_empty(), "an input was removed meanwhile; try again");
+                    return Ok((remote, id));
+                }
+            }
         }
-        ensure!(!receipt.id.is_empty(), "an input was removed meanwhile; try again");
-        Ok((remote, receipt.id))
     }
 
     pub async fn control(&mut self, verb: Verb, jobs: Vec<String>) -> Result<Vec<String>> {
@@ -76,14 +97,18 @@ impl Remote {
         Ok(self.unwrap(answer)?.epochs.into_iter().map(Epoch::from).collect())
     }
 
-    pub async fn file(&mut self, job: &str, name: &str) -> Result<Vec<u8>> {
-        let request = wire::FileRequest { job: job.into(), name: name.into() };
+    /// One of the files of a job that is done. A model must have the fingerprint in its status.
+    pub async fn result(&mut self, job: &wire::JobStatus, name: &str) -> Result<Vec<u8>> {
+        let request = wire::FileRequest { job: job.id.clone(), name: name.into() };
         let answer = self.client.fetch_file(request).await;
         let (mut pieces, mut bytes) = (self.unwrap(answer)?, Vec::new());
         while let Some(piece) = pieces.message().await.map_err(|status| self.explain(&status))? {
             bytes.extend_from_slice(&piece.data);
             ensure!(bytes.len() as u64 <= limits::MODEL_BYTES, "{name} is larger than any model");
         }
+        let is_whole =
+            || Model::decode(&bytes).ok().map(|model| model.fingerprint()) == job.fingerprint;
+        ensure!(name != MODEL || is_whole(), "the model of job {} has arrived damaged", job.id);
         Ok(bytes)
     }
 
@@ -92,10 +117,12 @@ impl Remote {
         Self { client, address: dial.coordinator.to_string() }
     }
 
-    async fn upload(&mut self, parts: Vec<upload::Kind>) -> Result<wire::Receipt> {
+    async fn upload(
+        &mut self,
+        parts: Vec<upload::Kind>,
+    ) -> tonic::Result<tonic::Response<wire::Receipt>> {
         let uploads = parts.into_iter().map(|kind| wire::Upload { kind: Some(kind) });
-        let answer = self.client.submit(stream::iter(uploads)).await;
-        self.unwrap(answer)
+        self.client.submit(stream::iter(uploads)).await
     }
 
     fn unwrap<T>(&self, answer: tonic::Result<tonic::Response<T>>) -> Result<T> {

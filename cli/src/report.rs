@@ -3,7 +3,6 @@
 use std::cell::RefCell;
 use std::collections::HashSet;
 use std::path::Path;
-use std::time::Instant;
 
 use anyhow::{Result, bail};
 use lockstep_coordinator::{Epoch, Scores};
@@ -15,7 +14,6 @@ use crate::terminal::{self, PROGRESS};
 use crate::{status, sweep};
 
 pub struct Report {
-    began: Instant,
     json: bool,
     /// The jobs of a sweep whose end has been printed.
     ended: RefCell<HashSet<String>>,
@@ -23,7 +21,7 @@ pub struct Report {
 
 impl Report {
     pub fn new(json: bool) -> Self {
-        Self { began: Instant::now(), json, ended: RefCell::default() }
+        Self { json, ended: RefCell::default() }
     }
 
     pub fn event(&self, event: &str, mut fields: Value, text: &str) -> Result<()> {
@@ -89,11 +87,13 @@ impl Report {
         } else if !selection.is_sweep() && selection.best().is_err() {
             bail!(ending(selection.jobs[0]));
         }
-        let (best, seconds) = (selection.best()?, self.began.elapsed().as_secs_f64());
+        // Not this command's own time, which may have been spent in a queue, or on a finished job.
+        let seconds: f64 = selection.jobs.iter().map(|job| job.train_seconds).sum();
+        let best = selection.best()?;
         let mut fields = summary(best);
         (fields["model"], fields["seconds"]) =
             (json!(model.map(Path::to_string_lossy)), seconds.into());
-        let mut text = format!("done in {seconds:.1} s: ");
+        let mut text = format!("done in {seconds:.1} s of training: ");
         if selection.is_sweep() {
             (fields["sweep"], fields["settings"]) =
                 (selection.id.into(), json!(selection.settings(best)));

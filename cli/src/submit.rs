@@ -1,22 +1,23 @@
 //! `lockstep submit`
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::Result;
 use clap::Args;
-use lockstep_coordinator::MODEL;
+use lockstep_coordinator::{MODEL, RESULTS, Submission};
 use lockstep_proto::wire;
 use serde_json::json;
 
 use crate::fetch;
 use crate::flags::Dial;
-use crate::job::JobFlags;
+use crate::job::{JobFlags, Order};
+use crate::outputs::{Content, Force, Outputs};
 use crate::remote::{Remote, Unreachable};
 use crate::report::Report;
 use crate::signals::StopSignals;
-use crate::sweep::Grid;
+use crate::sweep::{self, Grid};
 use crate::terminal::{self, PROGRESS};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
@@ -45,6 +46,9 @@ pub struct Submit {
     #[arg(long, value_name = "DIR", requires = "wait")]
     out: Option<PathBuf>,
 
+    #[command(flatten)]
+    force: Force,
+
     /// Print lines of JSON
     #[arg(long)]
     json: bool,
@@ -58,7 +62,11 @@ impl Submit {
         let report = Report::new(self.json);
         // The connection must not lie idle while the data is read, so this only finds it missing.
         Remote::new(&self.dial).await?;
-        let order = self.job.load("quick", &self.grid)?;
+        let order = self.job.load("quick", &self.grid, Some(&self.dial)).await?;
+        let outputs = Outputs::new(self.force.force, &order.paths);
+        if let Some(out) = &self.out {
+            self.check_outputs(&outputs, out, &order).await?;
+        }
         let (name, count) = (order.submission.name.clone(), order.submission.variants.len());
         let (mut remote, id) = Remote::submit(&self.dial, order).await?;
         let text = match self.grid.is_sweep() {
@@ -97,8 +105,7 @@ impl Submit {
             return report.end(&selection, None).map(|()| ExitCode::SUCCESS);
         };
         let found = fetch::results(&mut remote, &selection, None).await?;
-        // The default folder is this sweep's own, and training it again changes the timings in it.
-        let saved = fetch::save(&found, &out, self.out.is_none());
+        let saved = outputs.write_all_keeping_old(&out, &found);
         report.end(&selection, saved.is_ok().then(|| out.join(MODEL)).as_deref())?;
         match saved {
             Ok(()) => terminal::note(&fetch::listing(&found, &out)),
@@ -107,6 +114,28 @@ impl Submit {
             Err(error) => return Err(error),
         }
         Ok(ExitCode::SUCCESS)
+    }
+
+    /// Files that are there already pass if they are the results that this submission has now.
+    async fn check_outputs(&self, outputs: &Outputs, out: &Path, order: &Order) -> Result<()> {
+        let of_sweep =
+            sweep::FILES.map(|(name, _)| name).into_iter().filter(|_| self.grid.is_sweep());
+        let names: Vec<_> = RESULTS.into_iter().chain(of_sweep).collect();
+        let mut present = Vec::new();
+        if names.iter().any(|name| out.join(name).exists()) {
+            let (submission, _) = Submission::new(&order.submission, &order.inputs)?;
+            let mut remote = Remote::new(&self.dial).await?;
+            if let Ok(selection) = remote.status().await?.select(&submission.id) {
+                present = fetch::results(&mut remote, &selection, None).await.unwrap_or_default();
+            }
+        }
+        names.into_iter().try_for_each(|name| {
+            let known = present.iter().find(|(other, _)| *other == name);
+            outputs.check(
+                &out.join(name),
+                known.map_or(Content::Unknown, |(_, bytes)| Content::Known(bytes)),
+            )
+        })
     }
 }
 

@@ -8,11 +8,14 @@ use lockstep_formats::write;
 use lockstep_proto::Selection;
 use lockstep_proto::wire::JobStatus;
 
-use crate::fetch::File;
+use crate::outputs::NamedFile;
 use crate::terminal::{self, percent};
 
 /// The share of the training set by which a sweep is ranked, if the recipe holds out none.
 const VALIDATION: f64 = 0.1;
+
+/// The files of a sweep itself, and how each of them starts.
+pub const FILES: [(&str, &[u8]); 2] = [("sweep.csv", b"rank,job,"), ("sweep.svg", b"<svg")];
 
 #[derive(Args, Default)]
 pub struct Grid {
@@ -75,7 +78,7 @@ pub fn table(sweep: &Selection) -> String {
     terminal::table([header].into_iter().chain(sweep.ranked().into_iter().map(row)))
 }
 
-pub fn files(sweep: &Selection) -> Result<[File; 2]> {
+pub fn files(sweep: &Selection) -> Result<[NamedFile; 2]> {
     let figures = ["state", "validation_accuracy", "test_accuracy", "loss", "fingerprint"];
     let header = [&["rank", "job"][..], &keys(sweep), &figures].concat();
     let row = |(job, rank): (&JobStatus, u32)| {
@@ -91,7 +94,7 @@ pub fn files(sweep: &Selection) -> Result<[File; 2]> {
     let csv = write::table(&header, sweep.ranked().into_iter().zip(1..).map(row))?;
     let panels: Vec<_> =
         keys(sweep).into_iter().enumerate().map(|axis| panel(sweep, axis)).collect();
-    Ok([("sweep.csv", csv), ("sweep.svg", chart::svg(&panels)?.into())])
+    Ok([(FILES[0].0, csv), (FILES[1].0, chart::svg(&panels)?.into())])
 }
 
 /// Accuracy against one setting, with a line for each combination of the others.

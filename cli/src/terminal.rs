@@ -107,7 +107,7 @@ pub fn accuracies(scores: &Scores) -> String {
 }
 
 /// Escapes what a terminal would act on, in a way that JSON reads back.
-fn harmless(text: &str) -> String {
+pub fn harmless(text: &str) -> String {
     let mut escaped = String::with_capacity(text.len());
     for character in text.replace("\r\n", "\n").chars() {
         match character.is_control() && character != '\n' {

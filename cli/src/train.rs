@@ -6,16 +6,17 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use clap::Args;
-use lockstep::local::{Ending, Local};
+use lockstep::local::{Ending, Local, coordinator_memory};
 use lockstep_common::{Plan, limits};
-use lockstep_coordinator::{Handle, JobFolder, MODEL, Notice, Spread, Ticket};
+use lockstep_coordinator::{Handle, JobFolder, MODEL, Notice, RESULTS, Spread, Submission, Ticket};
 use lockstep_proto::{LATEST, wire};
 use tokio::process::Command;
 
 use crate::children::Children;
 use crate::fetch;
-use crate::flags::{self, Engine};
+use crate::flags::{self, Dial, Engine};
 use crate::job::{JobFlags, Order};
+use crate::outputs::{Content, Force, Outputs};
 use crate::report::Report;
 use crate::signals::StopSignals;
 use crate::sweep::{self, Grid};
@@ -48,24 +49,32 @@ pub struct Train {
     #[arg(long, value_name = "DIR")]
     out: Option<PathBuf>,
 
+    #[command(flatten)]
+    force: Force,
+
     /// Print a line of JSON for each epoch, and one at the end
     #[arg(long)]
     json: bool,
 
     #[command(flatten)]
     engine: Engine,
+
+    #[command(flatten, next_help_heading = flags::FOR_A_JOB_ID)]
+    dial: Dial,
 }
 
 impl Train {
     pub async fn run(self) -> Result<ExitCode> {
         let report = Report::new(self.json);
-        let Order { submission, inputs, .. } = self.job.load("quick", &self.grid)?;
-        let tickets = Ticket::all(&submission, &inputs)?;
+        let Order { submission, inputs, paths, .. } =
+            self.job.load("quick", &self.grid, Some(&self.dial)).await?;
+        let (submission, tickets) = Submission::new(&submission, &inputs)?;
         let signals = StopSignals::catch()?;
-        let Ticket { name, submitted_as: id, .. } = &tickets[0];
+        let (name, id) = (&tickets[0].name, &submission.id);
         let out = self.out.clone().unwrap_or_else(|| default_folder(name, id));
         let plan = tickets[0].job(&inputs)?.plan;
-        let (workers, threads) = self.cluster_size(&plan, tickets.len());
+        let (workers, threads, memory_bytes) = self.cluster_size(&plan, &tickets)?;
+        self.check_outputs(&out, &tickets, &paths)?;
         let widths: Vec<_> = plan.network.widths().iter().map(usize::to_string).collect();
         let what = match self.grid.is_sweep() {
             true => format!("(sweep {id}): {} job(s)", tickets.len()),
@@ -79,13 +88,16 @@ impl Train {
         let open = |mut ticket: Ticket| {
             ticket.settings.min_workers = if self.grid.is_sweep() { 1 } else { workers };
             ticket.settings.workers_overlap = 2 * threads > flags::cores();
-            let folder = JobFolder::open(&self.folder(&out, &ticket.id), &ticket, self.job.fresh)?;
+            let path = self.folder(&out, &ticket.id);
+            let is_forced = self.force.force && !JobFolder::belongs_to(&path, &ticket.id)?;
+            let folder = JobFolder::open(&path, &ticket, self.job.fresh || is_forced)?;
             Ok((ticket, folder))
         };
         let jobs = tickets.into_iter().map(open).collect::<Result<_>>()?;
         terminal::note(&heading);
         let (kernels, shared_memory) = (self.engine.kernels(), self.engine.shared_memory());
-        let local = Local::start(inputs, jobs, kernels, shared_memory).await?;
+        let local =
+            Local::start(inputs, submission, jobs, kernels, memory_bytes, shared_memory).await?;
         let mut children = Children::default();
         for number in 1..=workers {
             children.spawn(self.worker_command(number, threads, &local)?)?;
@@ -100,23 +112,55 @@ impl Train {
         children.end().await;
         match ending? {
             Ending::Interrupted(code) => Ok(code),
-            Ending::Over(status) => self.finish(&report, &status, &out).map(|()| ExitCode::SUCCESS),
+            Ending::Over(status) => self
+                .finish(&report, &status, &out, &Outputs::new(self.force.force, paths))
+                .map(|()| ExitCode::SUCCESS),
         }
     }
 
-    /// The number of workers, and of threads for each.
-    fn cluster_size(&self, plan: &Plan, jobs: usize) -> (usize, usize) {
-        let cores = flags::cores();
-        let workers = self.workers.unwrap_or(match jobs {
-            1 if plan.is_worth_splitting() => cores.min(2),
-            _ => cores.min(jobs),
-        });
+    /// The number of workers, the threads of each, and the memory that they leave the coordinator.
+    fn cluster_size(&self, plan: &Plan, tickets: &[Ticket]) -> Result<(usize, usize, u64)> {
+        let (cores, jobs) = (flags::cores(), tickets.len());
         // Under `auto` one worker may get all of a job, so it must be able to use that job's cores.
         let at_once = match self.job.spread() {
             Spread::Auto => jobs,
             Spread::All => jobs * plan.shards() as usize,
         };
-        (workers, self.threads.unwrap_or((cores / workers.min(at_once)).max(1)))
+        let memory_bytes = self.engine.memory_bytes();
+        let memory =
+            |workers: usize| coordinator_memory(tickets, workers.min(at_once), memory_bytes);
+        let most = match jobs {
+            1 if plan.is_worth_splitting() => cores.min(2),
+            _ => cores.min(jobs),
+        };
+        let fitting = || (1..=most).rfind(|&workers| memory(workers).is_ok()).unwrap_or(1);
+        let workers = self.workers.unwrap_or_else(fitting);
+        Ok((
+            workers,
+            self.threads.unwrap_or((cores / workers.min(at_once)).max(1)),
+            memory(workers)?,
+        ))
+    }
+
+    /// A job's folder moves what is in its way aside, so `--fresh` allows as much as `--force`.
+    fn check_outputs(&self, out: &Path, tickets: &[Ticket], inputs: &[PathBuf]) -> Result<()> {
+        let outputs = Outputs::new(self.force.force || self.job.fresh, inputs);
+        for ticket in tickets {
+            let folder = self.folder(out, &ticket.id);
+            if !folder.is_dir() || JobFolder::belongs_to(&folder, &ticket.id)? {
+                continue;
+            }
+            for path in RESULTS.map(|name| folder.join(name)) {
+                match JobFolder::is_used(&folder)? {
+                    true => outputs.check_not_input(&path)?,
+                    false => outputs.check(&path, Content::Unknown)?,
+                }
+            }
+        }
+        for (name, start) in sweep::FILES.into_iter().filter(|_| self.grid.is_sweep()) {
+            outputs.check(&out.join(name), Content::StartsWith(start))?;
+        }
+        Ok(())
     }
 
     fn folder(&self, out: &Path, job: &str) -> PathBuf {
@@ -137,13 +181,19 @@ impl Train {
         }
     }
 
-    fn finish(&self, report: &Report, status: &wire::Status, out: &Path) -> Result<()> {
+    fn finish(
+        &self,
+        report: &Report,
+        status: &wire::Status,
+        out: &Path,
+        outputs: &Outputs,
+    ) -> Result<()> {
         let selection = status.select(LATEST)?;
         let model = selection.best().ok().map(|best| self.folder(out, &best.id).join(MODEL));
         report.end(&selection, model.as_deref())?;
         if selection.is_sweep() {
             let files = sweep::files(&selection)?;
-            fetch::save(&files, out, self.job.fresh || self.out.is_none())?;
+            outputs.write_all_keeping_old(out, &files)?;
             terminal::note(&fetch::listing(&files, out));
         }
         Ok(())

@@ -1,13 +1,15 @@
 //! `lockstep import` and `lockstep export`
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 use clap::Args;
-use lockstep_common::{Functions, Model, Recipe, Shape};
+use lockstep_common::{Functions, Recipe, Shape};
 use lockstep_formats::export::export;
 
-use crate::terminal;
+use crate::flags::{self, Dial};
+use crate::outputs::{Content, Force, Outputs};
+use crate::{fetch, terminal};
 
 const IMPORT_KEYS: [&str; 3] = ["activation", "output", "pixel_range"];
 
@@ -20,7 +22,7 @@ pub struct Import {
     /// safetensors, npz or a pickled dict of NumPy arrays. Nothing in it is executed
     weights: PathBuf,
 
-    /// A new file
+    /// The file to write
     #[arg(long, value_name = "MODEL")]
     out: PathBuf,
 
@@ -31,18 +33,27 @@ pub struct Import {
     /// The images' size, unless they are grey squares
     #[arg(long, value_name = "HxW[x3]")]
     shape: Option<Shape>,
+
+    #[command(flatten)]
+    force: Force,
 }
 
 /// Write a model as ONNX or npz
 #[derive(Args)]
 #[command(after_help = "Example:\n  lockstep export model.safetensors --out model.onnx")]
 pub struct Export {
-    /// A model.safetensors that Lockstep wrote
+    /// A model.safetensors that Lockstep wrote, or a coordinator's job or sweep: its id, or `latest`
     model: PathBuf,
 
-    /// A new file that ends in .onnx or .npz
+    /// A file that ends in .onnx or .npz
     #[arg(long, value_name = "FILE")]
     out: PathBuf,
+
+    #[command(flatten)]
+    force: Force,
+
+    #[command(flatten, next_help_heading = flags::FOR_A_JOB_ID)]
+    dial: Dial,
 }
 
 impl Import {
@@ -55,9 +66,10 @@ impl Import {
                 IMPORT_KEYS.join(", ")
             );
         }
-        check_new(&self.out)?;
+        let outputs = Outputs::new(self.force.force, [&self.weights]);
+        outputs.check(&self.out, Content::StartsWith(b""))?;
         let model = lockstep_formats::import(&self.weights, functions, self.shape)?;
-        model.save(&self.out)?;
+        outputs.write(&self.out, &model.encode()?)?;
         let widths: Vec<_> = model.network.widths().iter().map(usize::to_string).collect();
         let functions = serde_json::to_string(&functions)?;
         terminal::print(&format!(
@@ -69,15 +81,11 @@ impl Import {
 }
 
 impl Export {
-    pub fn run(self) -> Result<()> {
-        check_new(&self.out)?;
-        export(&Model::load(&self.model)?, &self.out)?;
+    pub async fn run(self) -> Result<()> {
+        let outputs = Outputs::new(self.force.force, [&self.model]);
+        outputs.check(&self.out, Content::StartsWith(b""))?;
+        let model = fetch::model(&self.model, &self.dial).await?;
+        outputs.write(&self.out, &export(&model, &self.out)?)?;
         terminal::print(&format!("wrote {}", self.out.display()))
     }
-}
-
-/// It may be the only copy of some weights.
-fn check_new(path: &Path) -> Result<()> {
-    ensure!(!path.exists(), "{} exists already; remove it or name another", path.display());
-    Ok(())
 }

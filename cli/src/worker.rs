@@ -60,6 +60,7 @@ impl Worker {
             threads: self.threads.unwrap_or_else(flags::cores),
             kernels: self.engine.kernels(),
             cache_bytes: u64::from(self.cache_mib) << 20,
+            memory_bytes: self.engine.memory_bytes(),
             shared_memory: self.engine.shared_memory(),
             join_timeout: Duration::from_secs(self.join_timeout.into()),
         };

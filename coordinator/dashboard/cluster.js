@@ -79,9 +79,10 @@ export function showJobs({ jobs }, inView) {
   show("jobs", table(header, jobs.map(row)));
 }
 
-// The jobs of a sweep, or the job of this id.
+// The jobs of a sweep in the order of its grid, or the job of this id.
 export function members(jobs, id) {
-  return jobs.filter((job) => job.id === id || job.sweeps.some((point) => point.sweep === id));
+  const place = (job) => job.sweeps.find((point) => point.sweep === id)?.place;
+  return jobs.filter((job) => job.id === id || place(job) >= 0).sort((a, b) => place(a) - place(b));
 }
 
 // Of those that are done, by validation accuracy and never by the test set.

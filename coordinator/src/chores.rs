@@ -4,15 +4,20 @@ use std::collections::HashMap;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, mpsc};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use lockstep_common::{Job, Kernels, Tensor, evaluate};
 use rayon::ThreadPool;
 use tokio::sync::oneshot;
 use tracing::warn;
 
 use crate::driver::{Handle, Input, News};
-use crate::machine::{Checkpoint, Chore, Event, RunId, Scores, Ticket};
-use crate::storage::{Inputs, JobFolder, StateFolder};
+use crate::machine::{
+    Checkpoint, Chore, Event, MemoryNeeds, RunId, SaveError, Scores, Ticket, check_fits,
+};
+use crate::storage::{FolderTaken, Inputs, JobFolder, StateFolder};
+
+/// A job that has brought the coordinator down so often is not opened again by itself.
+const MOST_CRASHES: u32 = 2;
 
 /// Where a ticket's inputs and its folder are.
 pub(crate) enum Library {
@@ -31,6 +36,7 @@ pub(crate) struct Run {
 pub(crate) struct Chores {
     library: Arc<Library>,
     kernels: Kernels,
+    memory_bytes: u64,
     handle: Handle,
     tickets: HashMap<RunId, Arc<Ticket>>,
     runs: HashMap<RunId, Run>,
@@ -46,10 +52,16 @@ pub(crate) struct Chores {
 pub(crate) struct Thread(mpsc::Sender<Box<dyn FnOnce() + Send>>);
 
 impl Chores {
-    pub fn start(library: Library, kernels: Kernels, handle: Handle) -> Result<Self> {
+    pub fn start(
+        library: Library,
+        kernels: Kernels,
+        memory_bytes: u64,
+        handle: Handle,
+    ) -> Result<Self> {
         Ok(Self {
             library: library.into(),
             kernels,
+            memory_bytes,
             handle,
             tickets: HashMap::new(),
             runs: HashMap::new(),
@@ -76,8 +88,11 @@ impl Chores {
             Chore::Open(ticket) => {
                 let (library, ticket) = (self.library.clone(), Arc::<Ticket>::from(ticket));
                 self.tickets.insert(run, ticket.clone());
-                let open = move || handle.blocking_send(Input::Opened(run, library.open(&ticket)));
-                self.disk.queue(open);
+                self.name_suspect();
+                let memory_bytes = self.memory_bytes;
+                self.disk.queue(move || {
+                    handle.blocking_send(Input::Opened(run, library.open(&ticket, memory_bytes)));
+                });
             }
             Chore::Evaluate { parameters, with_train } => {
                 let (job, pool) = (self.runs[&run].job.clone(), self.pool.clone());
@@ -88,17 +103,29 @@ impl Chores {
             }
             Chore::Save(checkpoint) => {
                 let (job, folder) = (self.runs[&run].job.clone(), self.runs[&run].folder.clone());
+                let (library, ticket) = (self.library.clone(), self.tickets[&run].clone());
                 self.disk.queue(move || {
                     let saved =
-                        folder.save(&job, &checkpoint).map_err(|error| format!("{error:#}"));
+                        library.restore(&ticket).and_then(|()| folder.save(&job, &checkpoint));
+                    // Its memory is free before the next checkpoint can be asked for.
+                    drop(checkpoint);
+                    let saved = saved.map_err(|error| SaveError {
+                        reason: format!("{error:#}"),
+                        is_permanent: error.is::<FolderTaken>(),
+                    });
                     handle.blocking_send(Input::Event(Event::Saved(run, saved)));
                 });
             }
             Chore::Announce(notice) => return Some((self.tickets[&run].clone(), notice)),
             Chore::Close(failure) => {
-                self.tickets.remove(&run);
+                let (library, ticket) = (self.library.clone(), self.tickets.remove(&run)?);
+                self.name_suspect();
                 let (Run { folder, .. }, failure) = self.runs.remove(&run).zip(failure)?;
-                self.disk.queue(move || drop(folder.end(&failure).inspect_err(|e| warn!("{e:#}"))));
+                self.disk.queue(move || {
+                    let saved =
+                        library.restore(&ticket).and_then(|()| folder.save_failure(failure));
+                    saved.unwrap_or_else(|error| warn!("{error:#}"));
+                });
             }
         }
         None
@@ -114,6 +141,17 @@ impl Chores {
         Event::Opened(id, result)
     }
 
+    /// Of the open jobs, the one that needs the most memory is the likeliest cause of a crash.
+    fn name_suspect(&self) {
+        if let Library::Stored(state) = &*self.library {
+            let size =
+                |(run, ticket): &(&RunId, &Arc<Ticket>)| (ticket.memory.at_coordinator(1), **run);
+            let suspect = self.tickets.iter().max_by_key(size).map(|(_, ticket)| ticket.id.clone());
+            let state = state.clone();
+            self.disk.queue(move || state.set_suspect(suspect.as_deref()));
+        }
+    }
+
     /// Returns once all is written and every folder is let go of.
     pub async fn finish(self) {
         let disk = self.disk();
@@ -123,7 +161,24 @@ impl Chores {
 }
 
 impl Library {
-    fn open(&self, ticket: &Ticket) -> Result<(Run, Checkpoint)> {
+    fn restore(&self, ticket: &Ticket) -> Result<()> {
+        match self {
+            Self::Stored(state) => state.restore_ticket(ticket),
+            Self::Given(..) => Ok(()),
+        }
+    }
+
+    fn open(&self, ticket: &Ticket, memory_bytes: u64) -> Result<(Run, Checkpoint)> {
+        ensure!(
+            ticket.crashes < MOST_CRASHES,
+            "the coordinator has crashed twice with this job open, probably for lack of memory; \
+             `lockstep resume` tries it again"
+        );
+        let check = |needs: MemoryNeeds| {
+            check_fits(needs.at_coordinator(1), memory_bytes, "at the coordinator")
+        };
+        check(ticket.memory)?;
+        self.restore(ticket)?;
         let (inputs, folder) = match self {
             Self::Stored(state) => {
                 let inputs = state.inputs.load(&ticket.data, ticket.start.as_deref())?;
@@ -132,6 +187,8 @@ impl Library {
             Self::Given(inputs, folders) => (inputs.clone(), folders[&ticket.id].clone()),
         };
         let job = Arc::new(ticket.job(&inputs)?);
+        // The ticket may not have known.
+        check(MemoryNeeds::of(&job, ticket.settings.spread))?;
         let checkpoint = folder.resume(&job)?;
         Ok((Run { job, folder, _inputs: inputs }, checkpoint))
     }

@@ -83,6 +83,12 @@ impl Credentials {
     /// Copies the token to a file now, and again whenever it is rotated.
     pub fn publish(&mut self, file: PathBuf) -> Result<()> {
         file.parent().map_or(Ok(()), |folder| files::create_folder(folder, Access::Owner))?;
+        let old = files::read_if_exists(&file, 16 << 10)?.unwrap_or_default();
+        ensure!(
+            old.is_empty() || Token::looks_like_one(&old),
+            "{} exists already, and holds no token; name another file",
+            file.display()
+        );
         copy_token(&file, &self.token)?;
         self.published_file = Some(file);
         Ok(())

@@ -1,111 +1,152 @@
 //! What users ask of a coordinator's jobs. A change is on the disk before the cluster hears of it,
 //! and before the caller gets an answer.
 
-use std::path::PathBuf;
+use std::fs::File;
+use std::pin::Pin;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use lockstep_common::{files, limits};
+use itertools::Itertools;
+use lockstep_common::limits;
+use lockstep_proto::CHUNK_BYTES;
 use lockstep_proto::wire::control_request::Verb;
 use lockstep_proto::wire::{self, upload};
+use tokio::io::AsyncRead;
 use tokio::sync::Mutex;
 use tokio::task::spawn_blocking;
+use tokio_util::io::ReaderStream;
 use tonic::Streaming;
 use tracing::info;
 
 use crate::chores::Thread;
 use crate::driver::Handle;
-use crate::machine::{Epoch, Event, Record, Scores, Ticket, Wish};
+use crate::machine::{Epoch, Event, Record, Scores, Submission, Ticket, Wish, check_fits};
 use crate::session::printable;
-use crate::storage::{DATA_FILE_BYTES, InputFile, RESULTS, StateFolder};
+use crate::storage::{self, DATA_FILE_BYTES, InputFile, MODEL, StateFolder};
 
 /// How long a pause or a cancellation waits for the job's last checkpoint.
 const CLOSING_PATIENCE: Duration = Duration::from_secs(20);
 const CLOSING_CHECK: Duration = Duration::from_millis(10);
+/// An upload that is silent for so long is ended, since others wait for it.
+const UPLOAD_PATIENCE: Duration = Duration::from_secs(60);
 
 pub(crate) struct Desk {
     pub state: Arc<StateFolder>,
     pub handle: Handle,
     disk: Thread,
+    memory_bytes: u64,
     /// Held for each change, so that what it has checked stays true.
     turn: Mutex<()>,
     /// An upload lies in memory, so there is one at a time.
     upload: Mutex<()>,
 }
 
+/// An upload that waited for its turn would fill its connection's buffers meanwhile.
+#[derive(Debug, thiserror::Error)]
+#[error("another upload is under way; try again")]
+pub(crate) struct Busy;
+
 impl Desk {
-    pub fn new(state: Arc<StateFolder>, handle: Handle, disk: Thread) -> Self {
-        Self { state, handle, disk, turn: Mutex::new(()), upload: Mutex::new(()) }
+    pub fn new(state: Arc<StateFolder>, handle: Handle, disk: Thread, memory_bytes: u64) -> Self {
+        Self { state, handle, disk, memory_bytes, turn: Mutex::new(()), upload: Mutex::new(()) }
     }
 
     pub async fn receive(&self, mut uploads: Streaming<wire::Upload>) -> Result<wire::Receipt> {
-        let first = uploads.message().await?.and_then(|upload| upload.kind);
-        let Some(upload::Kind::Submission(submission)) = first else {
+        let mut next = async || {
+            let message = tokio::time::timeout(UPLOAD_PATIENCE, uploads.message()).await;
+            anyhow::Ok(message.context("the upload has stalled")??.and_then(|upload| upload.kind))
+        };
+        let Some(upload::Kind::Submission(submission)) = next().await? else {
             bail!("an upload must begin with the submission");
         };
         let (mut data, mut start, mut _uploading) = (Vec::new(), Vec::new(), None);
-        while let Some(upload) = uploads.message().await? {
+        while let Some(upload) = next().await? {
             if _uploading.is_none() {
-                _uploading = Some(self.upload.lock().await);
+                _uploading = Some(self.upload.try_lock().map_err(|_| Busy)?);
             }
-            let (file, piece, limit) = match upload.kind {
-                Some(upload::Kind::Data(piece)) => (&mut data, piece, DATA_FILE_BYTES),
-                Some(upload::Kind::Start(piece)) => (&mut start, piece, limits::MODEL_BYTES),
+            let (file, piece, limit) = match upload {
+                upload::Kind::Data(piece) => (&mut data, piece, DATA_FILE_BYTES),
+                upload::Kind::Start(piece) => (&mut start, piece, limits::MODEL_BYTES),
                 _ => bail!("an upload has one submission"),
             };
-            ensure!(
-                (file.len() + piece.len()) as u64 <= limit,
-                "a file is past the limit of {limit} bytes"
-            );
+            let length = (file.len() + piece.len()) as u64;
+            ensure!(length <= limit, "a file is past the limit of {limit} bytes");
+            check_fits(2 * length, self.memory_bytes, "or more at the coordinator")?;
             file.extend_from_slice(&piece);
         }
 
         let _turn = self.turn.lock().await;
         let receipt = self.submit(submission, [data, start]).await;
         if receipt.is_err() {
-            self.remove_unused_inputs().await?;
+            self.on_disk(StateFolder::remove_unused_inputs).await?;
         }
         receipt
     }
 
-    /// Returns those of the jobs that the verb applies to.
+    /// Each id is a job's or a sweep's. Returns the jobs that the verb has applied to.
     pub async fn control(&self, verb: Verb, ids: Vec<String>) -> Result<Vec<String>> {
         let _turn = self.turn.lock().await;
-        let (mut changed, mut refusal) = (Vec::new(), None);
-        for id in ids {
-            let record = self.record(id.clone()).await?;
-            let state = record.status().state;
-            let wish = match (verb, &*state) {
-                (Verb::Pause, "waiting" | "paused") => Some(Wish::Pause),
-                (Verb::Cancel, "waiting" | "paused" | "cancelled") => Some(Wish::Cancel),
-                (Verb::Resume, "waiting" | "paused" | "cancelled" | "failed") => Some(Wish::Run),
-                (Verb::Remove, "done" | "failed" | "cancelled") => None,
-                (Verb::Remove, _) => {
-                    refusal = Some(format!("job {id} has not ended; cancel it first"));
-                    continue;
-                }
-                _ => {
-                    refusal = Some(format!("job {id} has ended: its state is {state}"));
-                    continue;
-                }
-            };
-            match wish {
-                Some(wish) => {
-                    self.change(move |state| state.note(Ticket { wish, ..record.ticket })).await?
-                }
-                None => self.remove(id.clone()).await?,
+        let (tickets, mut submissions) = self.known().await?;
+        let named =
+            |submission: &mut Submission| submission.is_sweep() && ids.contains(&submission.id);
+        let sweeps: Vec<_> = submissions.extract_if(.., named).collect();
+        let is_known = |id: &&str| tickets.iter().any(|ticket| ticket.id == *id);
+        // Removing a sweep leaves the jobs that other submissions have too.
+        let is_kept = |id: &&str| {
+            verb == Verb::Remove && submissions.iter().any(|other| other.job_ids().contains(id))
+        };
+        let members = sweeps.iter().flat_map(Submission::job_ids).filter(is_known);
+        let alone = ids.iter().filter(|id| sweeps.iter().all(|sweep| sweep.id != **id));
+        let jobs = members.filter(|id| !is_kept(id)).chain(alone.map(String::as_str));
+        let jobs: Vec<String> = jobs.unique().map(str::to_owned).collect();
+
+        let (mut changed, mut refusals) = (Vec::new(), Vec::new());
+        for id in jobs {
+            match self.control_job(verb, &id).await? {
+                Ok(()) => changed.push(id),
+                Err(reason) => refusals.push((id, reason)),
             }
-            info!("job {id}: a user has asked to {} it", verb.as_str_name().to_lowercase());
-            changed.push(id);
         }
-        ensure!(!changed.is_empty(), refusal.unwrap_or_else(|| "no job is named".to_owned()));
+        let mut has_removed_sweep = false;
+        for sweep in sweeps.into_iter().filter(|_| verb == Verb::Remove) {
+            if !refusals.iter().any(|(id, _)| sweep.job_ids().contains(&id.as_str())) {
+                self.remove_submission(sweep.id).await?;
+                has_removed_sweep = true;
+            }
+        }
+        let refusal = refusals.pop().map_or("no job is named".to_owned(), |(_, reason)| reason);
+        ensure!(!changed.is_empty() || has_removed_sweep, refusal);
         match verb {
             Verb::Pause | Verb::Cancel => self.wait_until_closed(&changed).await?,
-            Verb::Remove => self.remove_unused_inputs().await?,
+            Verb::Remove => self.remove_unused().await?,
             _ => {}
         }
         Ok(changed)
+    }
+
+    /// The inner error says why the verb does not apply to the job.
+    async fn control_job(&self, verb: Verb, id: &str) -> Result<Result<(), String>> {
+        let record = self.record(id.to_owned()).await?;
+        let state = record.status().state;
+        let wish = match (verb, &*state) {
+            (Verb::Pause, "waiting" | "paused") => Some(Wish::Pause),
+            (Verb::Cancel, "waiting" | "paused" | "cancelled") => Some(Wish::Cancel),
+            (Verb::Resume, "waiting" | "paused" | "cancelled" | "failed") => Some(Wish::Run),
+            (Verb::Remove, "done" | "failed" | "cancelled") => None,
+            (Verb::Remove, _) => {
+                return Ok(Err(format!("job {id} has not ended; cancel it first")));
+            }
+            _ => return Ok(Err(format!("job {id} has ended: its state is {state}"))),
+        };
+        match wish {
+            Some(wish) => {
+                self.change(move |state| state.update_job(Ticket { wish, ..record.ticket })).await?
+            }
+            None => self.remove_job(id.to_owned()).await?,
+        }
+        info!("job {id}: a user has asked to {} it", verb.as_str_name().to_lowercase());
+        Ok(Ok(()))
     }
 
     /// The epochs with a number above `after`.
@@ -118,24 +159,43 @@ impl Desk {
         if let Some(epochs) = of_open_job.await? {
             return Ok(epochs);
         }
-        let state = self.state.clone();
-        self.disk
-            .run(move || Ok(state.progress(&ticket.id).history.iter().filter_map(later).collect()))
-            .await
+        self.on_disk(move |state| {
+            Ok(state.progress(&ticket.id).history.iter().filter_map(later).collect())
+        })
+        .await
     }
 
-    pub async fn result(&self, id: String, name: String) -> Result<Vec<u8>> {
-        let path = self.result_path(id, &name).await?;
-        spawn_blocking(move || files::read(&path, limits::MODEL_BYTES)).await?
+    /// One of the files that a job leaves when it is done, a piece at a time.
+    pub async fn result(
+        &self,
+        id: String,
+        name: String,
+    ) -> Result<ReaderStream<Pin<Box<dyn AsyncRead + Send>>>> {
+        let reader: Pin<Box<dyn AsyncRead + Send>> = if name == MODEL {
+            Box::pin(tokio::fs::File::from_std(self.model(id).await?))
+        } else {
+            let (state, ticket) = (self.state.clone(), self.finished(id).await?);
+            let bytes = spawn_blocking(move || storage::small_result(&state, &ticket, &name));
+            Box::pin(std::io::Cursor::new(bytes.await??))
+        };
+        Ok(ReaderStream::with_capacity(reader, CHUNK_BYTES))
     }
 
-    /// Of one of the files that a job leaves when it is done.
-    pub async fn result_path(&self, id: String, name: &str) -> Result<PathBuf> {
-        ensure!(RESULTS.contains(&name), "a job leaves {}, and no other file", RESULTS.join(", "));
+    /// The model's file, once it has been found whole or been rebuilt.
+    pub async fn model(&self, id: String) -> Result<File> {
+        let (state, ticket) = (self.state.clone(), Arc::new(self.finished(id).await?));
+        let checked = ticket.clone();
+        match spawn_blocking(move || storage::open_model(&state, &checked)).await?? {
+            Some(file) => Ok(file),
+            None => self.on_disk(move |state| storage::rebuild_model(state, &ticket)).await,
+        }
+    }
+
+    async fn finished(&self, id: String) -> Result<Ticket> {
         let record = self.record(id).await?;
         let wire::JobStatus { id, state, .. } = record.status();
         ensure!(record.is_done(), "job {id} has no results: its state is {state}");
-        Ok(self.state.job_path(&id).join(name))
+        Ok(record.ticket)
     }
 
     pub async fn record(&self, id: String) -> Result<Record> {
@@ -167,44 +227,83 @@ impl Desk {
                 !submission.start.as_ref().map_or(Ok(true), |hash| state.inputs.has(hash))?;
             let receipt = wire::Receipt { lacks_data, lacks_start, id: String::new() };
             if lacks_data || lacks_start {
-                return Ok((receipt, Vec::new()));
+                return Ok(Err(receipt));
             }
             let inputs = state.inputs.load(&submission.data, submission.start.as_deref())?;
             // The global pool is the updates'.
             let pool = rayon::ThreadPoolBuilder::new().build()?;
-            let tickets = pool.install(|| Ticket::all(&submission, &inputs))?;
-            Ok((wire::Receipt { id: tickets[0].submitted_as.clone(), ..receipt }, tickets))
+            pool.install(|| Submission::new(&submission, &inputs)).map(Ok)
         };
-        let (receipt, tickets) = spawn_blocking(check).await??;
-        for ticket in StateFolder::number(tickets, &self.records().await?)? {
-            info!("job {} ({}) is submitted", ticket.id, ticket.name);
-            self.change(move |state| state.file(ticket, fresh)).await?;
+        let (mut submission, mut tickets) = match spawn_blocking(check).await?? {
+            Ok(checked) => checked,
+            Err(lacking) => return Ok(lacking),
+        };
+        for ticket in tickets.clone() {
+            check_fits(ticket.memory.at_coordinator(1), self.memory_bytes, "at the coordinator")?;
+            self.handle.ask(move |cluster, _| cluster.check_workers_fit(&ticket)).await??;
         }
-        Ok(receipt)
+        let (known, earlier) = self.known().await?;
+        StateFolder::number(&mut submission, &mut tickets, &known, &earlier)?;
+        let is_known = |ticket: &Ticket| known.iter().any(|old| old.id == ticket.id);
+        let (again, new): (Vec<_>, Vec<_>) = tickets.into_iter().partition(is_known);
+
+        // The new tickets count only once the submission is stored, and nothing runs before that.
+        let mut records = Vec::new();
+        for ticket in new {
+            records.push(self.on_disk(move |state| state.submit_job(ticket, fresh)).await?);
+        }
+        let (id, stored) = (submission.id.clone(), submission.clone());
+        self.on_disk(move |state| state.write_submission(&stored)).await?;
+        info!("{id} is submitted, with {} job(s)", submission.jobs.len());
+        self.apply(Event::Submitted(submission, records)).await?;
+        for ticket in again {
+            self.change(move |state| state.submit_job(ticket, fresh)).await?;
+        }
+        Ok(wire::Receipt { id, ..wire::Receipt::default() })
     }
 
     async fn change(
         &self,
         store: impl FnOnce(&StateFolder) -> Result<Record> + Send + 'static,
     ) -> Result<()> {
-        let state = self.state.clone();
-        let record = self.disk.run(move || store(&state)).await?;
-        self.handle.ask(|cluster, now| cluster.handle(now, Event::Filed(record.into()))).await
+        self.apply(Event::Filed(self.on_disk(store).await?.into())).await
     }
 
-    async fn remove(&self, id: String) -> Result<()> {
+    async fn apply(&self, event: Event) -> Result<()> {
+        self.handle.ask(|cluster, now| cluster.handle(now, event)).await
+    }
+
+    async fn on_disk<T: Send + 'static>(
+        &self,
+        task: impl FnOnce(&StateFolder) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let state = self.state.clone();
+        self.disk.run(move || state.check_exists().and_then(|()| task(&state))).await
+    }
+
+    async fn remove_job(&self, id: String) -> Result<()> {
         self.wait_until_closed(std::slice::from_ref(&id)).await?;
-        let (state, folder) = (self.state.clone(), id.clone());
         ensure!(!self.is_open(id.clone()).await?, "job {id} is still being saved; try again");
-        self.disk.run(move || state.remove(&folder)).await?;
+        let folder = id.clone();
+        self.on_disk(move |state| state.remove_job(&folder)).await?;
         self.handle.ask(move |cluster, _| cluster.forget(&id)).await
     }
 
-    async fn remove_unused_inputs(&self) -> Result<()> {
-        let (state, records) = (self.state.clone(), self.records().await?);
-        let used =
-            records.into_iter().flat_map(|r| [Some(r.ticket.data), r.ticket.start]).flatten();
-        self.disk.run(move || state.inputs.keep_only(&used.collect())).await
+    async fn remove_submission(&self, id: String) -> Result<()> {
+        let file = id.clone();
+        self.on_disk(move |state| state.remove_submission(&file)).await?;
+        self.handle.ask(move |cluster, _| cluster.forget_submission(&id)).await
+    }
+
+    /// Removes the submissions and the inputs that no job is left in or uses.
+    async fn remove_unused(&self) -> Result<()> {
+        let (tickets, submissions) = self.known().await?;
+        for submission in submissions {
+            if !tickets.iter().any(|ticket| submission.job_ids().contains(&&*ticket.id)) {
+                self.remove_submission(submission.id).await?;
+            }
+        }
+        self.on_disk(StateFolder::remove_unused_inputs).await
     }
 
     async fn wait_until_closed(&self, ids: &[String]) -> Result<()> {
@@ -223,15 +322,27 @@ impl Desk {
         self.handle.ask(move |cluster, _| cluster.is_open(&id)).await
     }
 
-    async fn records(&self) -> Result<Vec<Record>> {
-        self.handle.ask(|cluster, _| cluster.records().cloned().collect()).await
+    async fn known(&self) -> Result<(Vec<Ticket>, Vec<Submission>)> {
+        let copy = |cluster: &mut crate::Cluster, _| {
+            let tickets = cluster.records().map(|record| record.ticket.clone());
+            (tickets.collect(), cluster.submissions().to_vec())
+        };
+        self.handle.ask(copy).await
     }
 }
 
 impl From<&Epoch> for wire::Epoch {
     fn from(from: &Epoch) -> Self {
-        let Epoch { epoch, step, samples, loss, scores, train_seconds, longest_stall_seconds } =
-            *from;
+        let Epoch {
+            epoch,
+            step,
+            samples,
+            loss,
+            scores,
+            train_seconds,
+            longest_stall_seconds,
+            total_seconds,
+        } = *from;
         let Scores { test_accuracy, validation_accuracy, .. } = scores;
         Self {
             epoch,
@@ -242,6 +353,7 @@ impl From<&Epoch> for wire::Epoch {
             validation_accuracy,
             train_seconds,
             longest_stall_seconds,
+            total_seconds,
         }
     }
 }
@@ -249,10 +361,26 @@ impl From<&Epoch> for wire::Epoch {
 impl From<wire::Epoch> for Epoch {
     fn from(from: wire::Epoch) -> Self {
         let wire::Epoch {
-            epoch, step, samples, loss, train_seconds, longest_stall_seconds, ..
+            epoch,
+            step,
+            samples,
+            loss,
+            train_seconds,
+            longest_stall_seconds,
+            total_seconds,
+            ..
         } = from;
         let wire::Epoch { test_accuracy, validation_accuracy, .. } = from;
         let scores = Scores { test_accuracy, validation_accuracy, train_accuracy: None };
-        Self { epoch, step, samples, loss, scores, train_seconds, longest_stall_seconds }
+        Self {
+            epoch,
+            step,
+            samples,
+            loss,
+            scores,
+            train_seconds,
+            longest_stall_seconds,
+            total_seconds,
+        }
     }
 }

@@ -11,16 +11,19 @@ use lockstep_proto::{
 };
 use tokio::net::TcpListener;
 use tokio::sync::watch;
-use tonic::transport::server::TcpIncoming;
+use tonic::transport::server::Connected;
 use tonic::transport::{Identity, Server, ServerTlsConfig};
 use tonic::{Code, Request, Response, Status, Streaming};
 
-use crate::desk::Desk;
+use crate::connections::{Caller, Connection, LimitedListener};
+use crate::desk::{Busy, Desk};
 use crate::driver::{Handle, Stopping};
 use crate::session::Sessions;
 
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 const STREAMS_PER_CONNECTION: u32 = 32;
+/// Of the process's descriptors. Each worker may also bring an open job, which takes one more.
+const TRUSTED_SIXTEENTHS: usize = 5;
 
 type Replies<T> = BoxStream<'static, Result<T, Status>>;
 
@@ -58,8 +61,20 @@ pub(crate) async fn serve(
         .add_service(health)
         .add_service(reflection().build_v1()?)
         .add_service(reflection().build_v1alpha()?);
-    handle.spawn(router.serve_with_incoming(TcpIncoming::from(listener).with_nodelay(Some(true))));
+    let listener = LimitedListener::new(listener, TRUSTED_SIXTEENTHS)?;
+    let connections = stream::unfold(listener, async |mut listener| {
+        Some((std::io::Result::Ok(listener.accept().await), listener))
+    });
+    handle.spawn(router.serve_with_incoming(connections));
     Ok(())
+}
+
+impl Connected for Connection {
+    type ConnectInfo = Caller;
+
+    fn connect_info(&self) -> Caller {
+        self.caller()
+    }
 }
 
 impl Service {
@@ -76,7 +91,9 @@ impl Service {
     ) -> Result<impl Future<Output = ()> + Send + use<T>, Status> {
         let mut token = self.token.clone();
         let given = request.metadata().get("authorization").map(|value| value.as_bytes());
-        if !token.borrow_and_update().admits(given) {
+        let has_token = token.borrow_and_update().admits(given);
+        request.extensions().get::<Caller>().inspect(|caller| caller.has_asked(has_token));
+        if !has_token {
             let problem =
                 if given.is_some() { "the token is wrong or revoked" } else { "a token is needed" };
             return Err(Status::unauthenticated(format!(
@@ -132,8 +149,8 @@ impl Coordinator for Service {
         &self,
         request: Request<wire::StatusRequest>,
     ) -> Result<Response<wire::Status>, Status> {
-        if !self.is_status_open {
-            drop(self.authorize(&request)?);
+        if let Some(refusal) = self.authorize(&request).err().filter(|_| !self.is_status_open) {
+            return Err(refusal);
         }
         answer(self.handle.status().await)
     }
@@ -168,9 +185,11 @@ impl Coordinator for Service {
         request: Request<wire::FileRequest>,
     ) -> Result<Response<Self::FetchFileStream>, Status> {
         let (desk, request) = (self.desk(&request)?, request.into_inner());
-        let bytes = desk.result(request.job, request.name).await.map_err(refuse)?;
-        let pieces = lockstep_proto::pieces(bytes.into()).map(|data| Ok(wire::Piece { data }));
-        Ok(Response::new(stream::iter(pieces).boxed()))
+        let pieces = desk.result(request.job, request.name).await.map_err(refuse)?;
+        let piece = |read: std::io::Result<_>| {
+            Ok(wire::Piece { data: read.map_err(|error| refuse(error.into()))? })
+        };
+        Ok(Response::new(pieces.map(piece).boxed()))
     }
 }
 
@@ -186,6 +205,12 @@ fn answer<T>(result: Result<T>) -> Result<Response<T>, Status> {
 }
 
 fn refuse(error: anyhow::Error) -> Status {
-    let code = if error.is::<Stopping>() { Code::Unavailable } else { Code::FailedPrecondition };
+    let code = if error.is::<Stopping>() {
+        Code::Unavailable
+    } else if error.is::<Busy>() {
+        Code::Aborted
+    } else {
+        Code::FailedPrecondition
+    };
     Status::new(code, format!("{error:#}"))
 }

@@ -3,6 +3,7 @@
 //! `machine` makes every decision. The rest connects it to the clock, the network and the disk.
 
 mod chores;
+mod connections;
 mod credentials;
 mod desk;
 mod driver;
@@ -26,14 +27,16 @@ use tokio::sync::mpsc;
 
 pub use credentials::Credentials;
 pub use driver::{Handle, News};
-pub use machine::{Epoch, Notice, Scores, Settings, Spread, Ticket};
-pub use storage::{InputFile, Inputs, JobFolder, MODEL, RESULTS, StateFolder};
+pub use machine::{Epoch, Notice, Scores, Settings, Spread, Submission, Ticket, check_fits};
+pub use storage::{InputFile, Inputs, JobFolder, MODEL, RECIPE, RESULTS, StateFolder};
 
 use chores::Library;
 use machine::{Cluster, Progress, Record};
 
 pub struct Options {
     pub kernels: Kernels,
+    /// What its open jobs may take together.
+    pub memory_bytes: u64,
     pub listeners: Listeners,
     /// Whether the status needs no token even on a listener that is not loopback.
     pub open_status: bool,
@@ -44,9 +47,9 @@ pub struct Options {
 
 pub enum Jobs {
     /// Those of a state folder, and whichever are submitted.
-    Stored(StateFolder),
+    Stored(Arc<StateFolder>),
     /// Only these, each in its folder.
-    Given(Inputs, Vec<(Ticket, JobFolder)>),
+    Given(Inputs, Submission, Vec<(Ticket, JobFolder)>),
 }
 
 pub struct Listeners {
@@ -80,28 +83,33 @@ impl Listeners {
 /// Starts or resumes the jobs, and serves on the current tokio runtime. The news must be read to
 /// its end, which comes after [`Handle::stop`].
 pub async fn start(jobs: Jobs, options: Options) -> Result<(Handle, mpsc::Receiver<News>)> {
-    let Options { kernels, listeners, open_status, credentials, shared_memory } = options;
+    let Options { kernels, memory_bytes, listeners, open_status, credentials, shared_memory } =
+        options;
     let hello = wire::Hello::of_this_process(kernels)?;
     shared_memory.iter().for_each(|folder| lockstep_proto::Offer::remove_abandoned(folder));
-    let (records, library, state) = match jobs {
+    let (records, submissions, library, state) = match jobs {
         Jobs::Stored(state) => {
-            let state = Arc::new(state);
-            (state.records(), Library::Stored(state.clone()), Some(state))
+            let (tickets, submissions) = state.load()?;
+            let records = tickets.into_iter().map(|ticket| state.record(ticket)).collect();
+            (records, submissions, Library::Stored(state.clone()), Some(state))
         }
-        Jobs::Given(inputs, jobs) => {
+        Jobs::Given(inputs, submission, jobs) => {
             let record =
                 |(ticket, _): &(Ticket, _)| Record::new(ticket.clone(), Progress::default());
             let records = jobs.iter().map(record).collect();
             let folders = jobs.into_iter().map(|(ticket, folder)| (ticket.id, Arc::new(folder)));
-            (records, Library::Given(inputs, folders.collect()), None)
+            (records, vec![submission], Library::Given(inputs, folders.collect()), None)
         }
     };
     let (handle, queue) = Handle::new();
-    let chores = chores::Chores::start(library, kernels, handle.clone())?;
-    let desk = state.map(|state| Arc::new(desk::Desk::new(state, handle.clone(), chores.disk())));
+    let chores = chores::Chores::start(library, kernels, memory_bytes, handle.clone())?;
+    let desk = state
+        .map(|state| Arc::new(desk::Desk::new(state, handle.clone(), chores.disk(), memory_bytes)));
     let sessions =
         session::Sessions::new(chores.most_lines(), handle.clone(), hello, shared_memory);
-    let news = driver::start(Cluster::new(kernels, records), chores, queue).await;
+    let news =
+        driver::start(Cluster::new(kernels, memory_bytes, records, submissions), chores, queue)
+            .await;
 
     let (identity, token) = credentials.into_service();
     let is_open = |listener: &TcpListener| {

@@ -96,7 +96,8 @@ impl Sessions {
 
         let (id, handle) = (self.next_id.fetch_add(1, Ordering::Relaxed), self.handle.clone());
         let wire::Hello { threads, cache_bytes, wants_shared_memory, .. } = hello;
-        let profile = Profile { name, threads, cache_bytes, transport: OVER_GRPC };
+        let memory_bytes = hello.memory_bytes.unwrap_or(u64::MAX);
+        let profile = Profile { name, threads, cache_bytes, memory_bytes, transport: OVER_GRPC };
         let folder = self.shared_memory.clone().filter(|_| wants_shared_memory);
         let (orders, queue) = mpsc::channel(ORDERS_QUEUED);
         let (offering, offers) = mpsc::channel(ORDERS_QUEUED);

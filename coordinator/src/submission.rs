@@ -6,54 +6,52 @@ use anyhow::{Context, Result, bail, ensure};
 use lockstep_common::{Job, Recipe, limits};
 use lockstep_proto::wire;
 use rayon::prelude::*;
-use sha2::{Digest, Sha256};
 
-use crate::machine::{Settings, Spread, Ticket};
+use crate::machine::{Member, MemoryNeeds, Settings, Spread, Submission, Ticket};
 use crate::session::printable;
 use crate::storage::Inputs;
 
-impl Ticket {
-    /// Checks all the jobs of a submission, and finds their ids. There is at least one.
-    pub fn all(submission: &wire::Submission, inputs: &Inputs) -> Result<Vec<Self>> {
-        let (variants, limit) = (&submission.variants, limits::SWEEP_JOBS);
+impl Submission {
+    /// Checks all the jobs of a request, and finds their ids. There is at least one.
+    pub fn new(request: &wire::Submission, inputs: &Inputs) -> Result<(Self, Vec<Ticket>)> {
+        let (variants, limit) = (&request.variants, limits::SWEEP_JOBS);
         let count = variants.len();
         ensure!((1..=limit).contains(&count), "a submission has 1 to {limit} jobs, not {count}");
         let one = |(place, variant): (usize, &wire::Variant)| {
-            let ticket = Self::of(submission, variant, inputs).map(|new| Self { place, ..new });
+            let ticket = Ticket::of(request, variant, inputs).map(|new| Ticket { place, ..new });
             match &variant.settings[..] {
                 [] => ticket,
                 settings => ticket.with_context(|| format!("with {}", settings.join(" "))),
             }
         };
-        let mut tickets = variants.par_iter().enumerate().map(one).collect::<Result<Vec<_>>>()?;
+        let tickets = variants.par_iter().enumerate().map(one).collect::<Result<Vec<_>>>()?;
         if count == 1 && variants[0].settings.is_empty() {
-            return Ok(tickets);
+            return Ok((Self::of_one(&tickets[0]), tickets));
         }
 
-        let ids: Vec<_> = tickets.iter().map(|ticket| ticket.id.clone()).collect();
-        let sweep = format!("{:.12x}", Sha256::digest(ids.concat()));
-        for (ticket, variant) in tickets.iter_mut().zip(variants) {
-            if let Some(twin) = ids[..ticket.place].iter().position(|id| *id == ticket.id) {
-                let [twin, own] = [&variants[twin], variant].map(|one| one.settings.join(" "));
+        let mut jobs = Vec::<Member>::new();
+        for (ticket, variant) in tickets.iter().zip(variants) {
+            let settings = variant.settings.iter().map(|text| text.replace(char::is_control, " "));
+            let member = Member { job: ticket.id.clone(), settings: settings.collect() };
+            if let Some(twin) = jobs.iter().find(|other| other.job == member.job) {
+                let [twin, own] = [twin, &member].map(|one| one.settings.join(" "));
                 bail!("{twin} and {own} are the same job");
             }
-            let settings = variant.settings.iter().map(|text| text.replace(char::is_control, " "));
-            ticket
-                .sweeps
-                .push(wire::SweepPoint { sweep: sweep.clone(), settings: settings.collect() });
-            ticket.submitted_as = sweep.clone();
+            jobs.push(member);
         }
-        Ok(tickets)
+        Ok((Self { id: Self::sweep_id(&jobs), jobs, ..Self::default() }, tickets))
     }
+}
 
+impl Ticket {
     /// With the usual settings, and no stored inputs.
-    pub fn of_job(Job { id, plan, .. }: &Job) -> Self {
+    pub fn of_job(job: &Job) -> Self {
         Self {
-            id: id.clone(),
-            recipe: plan.recipe.to_toml(),
-            steps: plan.steps(),
-            steps_per_epoch: plan.steps_per_epoch(),
-            submitted_as: id.clone(),
+            id: job.id.clone(),
+            recipe: job.plan.recipe.to_toml(),
+            steps: job.plan.steps(),
+            steps_per_epoch: job.plan.steps_per_epoch(),
+            memory: MemoryNeeds::of(job, Spread::default()),
             ..Self::default()
         }
     }
@@ -73,12 +71,14 @@ impl Ticket {
             variant.settings.is_empty() || job.validation.is_some(),
             "a sweep is ranked by validation accuracy, and `validation` holds out no sample"
         );
+        let spread = if submission.spread_all { Spread::All } else { Spread::Auto };
         Ok(Self {
+            memory: MemoryNeeds::of(&job, spread),
             name: printable(&submission.name),
             data: submission.data.clone(),
             start: submission.start.clone(),
             settings: Settings {
-                spread: if submission.spread_all { Spread::All } else { Spread::Auto },
+                spread,
                 eval_every: NonZeroU64::new(submission.eval_every),
                 ..Settings::default()
             },

@@ -3,21 +3,19 @@
 use std::path::Path;
 
 use anyhow::{Result, bail};
-use lockstep_common::files::{self, Access};
 use lockstep_common::recipe::{Activation, Output};
 use lockstep_common::{Model, PixelMap};
 use prost::Message;
 
 use crate::write::Npz;
 
-/// The extension decides the format.
-pub fn export(model: &Model, path: &Path) -> Result<()> {
-    let bytes = match path.extension().unwrap_or_default().to_ascii_lowercase().to_str() {
-        Some("onnx") => onnx(model).encode_to_vec(),
-        Some("npz") => npz(model)?,
+/// The content of a file of this name. The extension decides the format.
+pub fn export(model: &Model, path: &Path) -> Result<Vec<u8>> {
+    match path.extension().unwrap_or_default().to_ascii_lowercase().to_str() {
+        Some("onnx") => Ok(onnx(model).encode_to_vec()),
+        Some("npz") => npz(model),
         _ => bail!("{} must end in .onnx or .npz", path.display()),
-    };
-    files::write(path, &bytes, Access::Usual)
+    }
 }
 
 fn npz(model: &Model) -> Result<Vec<u8>> {

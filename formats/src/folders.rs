@@ -16,23 +16,48 @@ use crate::{idx, parquet, picture};
 /// Archives unpack into folders named like their file, and torchvision uses `MNIST/raw`.
 const DEPTH: usize = 3;
 
+/// The form in which a folder holds its data set.
+enum Form {
+    Idx(Vec<PathBuf>),
+    Tables(Vec<PathBuf>),
+    Pictures,
+}
+
 /// With `None`, what is not in any split.
 pub(crate) fn read(source: &Source, split: Option<Split>) -> Result<Option<Dataset>> {
-    let folder = &source.path;
-    // The nearest files count, so that a data set may have others below it.
+    match form(&source.path)? {
+        Form::Idx(files) => read_idx(source, &Vec::from_iter(&files), split),
+        Form::Tables(files) => read_tables(source, &Vec::from_iter(&files), split),
+        Form::Pictures => read_pictures(&source.path, split),
+    }
+}
+
+/// The files that a data set in this folder is read from.
+pub fn data_files(folder: &Path) -> Result<Vec<PathBuf>> {
+    match form(folder)? {
+        Form::Idx(files) => {
+            Ok([files[0].with_file_name(NAMES_FILE)].into_iter().chain(files).collect())
+        }
+        Form::Tables(files) => Ok(files),
+        Form::Pictures => picture::in_folder(folder),
+    }
+}
+
+/// The nearest files count, so that a data set may have others below it.
+fn form(folder: &Path) -> Result<Form> {
     for depth in 1..=DEPTH {
-        let files = visible_files(folder, depth)?;
-        let of_kind =
-            |kind: fn(&Path) -> bool| files.iter().filter(|file| kind(file)).collect::<Vec<_>>();
-        let (idx_files, tables) = (of_kind(|file| idx::stem(file).is_some()), of_kind(is_table));
-        let has_split = |file: &&PathBuf| split_of(folder, file).is_some();
+        let files = visible_files(folder, depth)?.into_iter();
+        let (idx_files, mut tables): (Vec<_>, Vec<_>) =
+            files.partition(|file| idx::stem(file).is_some());
+        // Beside the splits lie other tables, such as a sample submission.
+        tables.retain(|file| is_table(file) && split_of(folder, file).is_some());
         if !idx_files.is_empty() {
-            return read_idx(source, &idx_files, split);
-        } else if tables.iter().any(has_split) {
-            return read_tables(source, &tables, split);
+            return Ok(Form::Idx(idx_files));
+        } else if !tables.is_empty() {
+            return Ok(Form::Tables(tables));
         }
     }
-    read_pictures(folder, split)
+    Ok(Form::Pictures)
 }
 
 /// Sorted. Hidden files and folders are left out, and so is what macOS adds to a zip file.
@@ -116,8 +141,7 @@ fn read_tables(
     files: &[&PathBuf],
     split: Option<Split>,
 ) -> Result<Option<Dataset>> {
-    // Beside the splits lie other tables, such as a sample submission.
-    let is_wanted = |file: &&&PathBuf| split.is_some() && split_of(&source.path, file) == split;
+    let is_wanted = |file: &&&PathBuf| split_of(&source.path, file) == split;
     let is_part =
         |file: &&PathBuf| file.extension().is_some_and(|extension| extension == "parquet");
     match &files.iter().filter(is_wanted).copied().collect::<Vec<_>>()[..] {

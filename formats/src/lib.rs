@@ -22,6 +22,7 @@ mod pickle;
 mod pixels;
 mod source;
 
+pub use folders::data_files;
 pub use import::import;
 pub use parquet::GUARDED_THREAD;
 pub use source::{Source, Split};

@@ -1,14 +1,12 @@
 //! Images for people to look at: as a PNG sheet with captions, or as text.
 
 use std::io::Cursor;
-use std::path::Path;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use font8x8::legacy::BASIC_LEGACY;
 use image::imageops::{self, FilterType};
 use image::{DynamicImage, GrayImage, ImageFormat, Rgb, RgbImage};
 use lockstep_common::Shape;
-use lockstep_common::files::{self, Access};
 
 /// A sheet has no room for more.
 pub const MOST_IMAGES: usize = 1000;
@@ -22,9 +20,7 @@ const WIDEST_TEXT: u32 = 40;
 /// An image, and two lines about it.
 pub type Captioned<'a> = (&'a [u8], [String; 2]);
 
-pub fn save(shape: Shape, images: &[Captioned], path: &Path) -> Result<()> {
-    let is_png = path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("png"));
-    ensure!(is_png, "{} must end in .png", path.display());
+pub fn png(shape: Shape, images: &[Captioned]) -> Result<Vec<u8>> {
     let images = &images[..images.len().min(MOST_IMAGES)];
     let columns =
         (images.len() as f32 * 1.5).sqrt().ceil().clamp(1.0, images.len().max(1) as f32) as u32;
@@ -41,7 +37,7 @@ pub fn save(shape: Shape, images: &[Captioned], path: &Path) -> Result<()> {
     }
     let mut bytes = Cursor::new(Vec::new());
     sheet.write_to(&mut bytes, ImageFormat::Png)?;
-    files::write(path, bytes.get_ref(), Access::Usual)
+    Ok(bytes.into_inner())
 }
 
 /// In shades of block characters, two to a pixel, so that it keeps its shape.

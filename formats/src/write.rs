@@ -86,8 +86,7 @@ pub fn csv(parts: &Parts, folder: &Path) -> Result<()> {
 }
 
 /// With Keras' names: `x_train`, `y_train`, `x_test` and `y_test`.
-pub fn npz(parts: &Parts, path: &Path, options: NpzOptions) -> Result<()> {
-    ensure!(!path.exists(), "{} exists already", path.display());
+pub fn npz(parts: &Parts, options: NpzOptions) -> Result<Vec<u8>> {
     let (mut npz, mut class_names) = (Npz::default(), None);
     for (split, data) in parts {
         let [x, y] = ["x", "y"]
@@ -117,7 +116,7 @@ pub fn npz(parts: &Parts, path: &Path, options: NpzOptions) -> Result<()> {
         npz.0.start_file(NAMES_FILE, SimpleFileOptions::default())?;
         npz.0.write_all(names.as_bytes())?;
     }
-    files::write(path, &npz.finish()?, Access::Usual)
+    npz.finish()
 }
 
 /// `SPLIT/CLASS/INDEX.png`, in a new folder.
@@ -156,9 +155,9 @@ pub fn png(parts: &Parts, folder: &Path) -> Result<()> {
 }
 
 /// Kaggle's form: `ImageId,Label`, with the images counted from 1.
-pub fn submission<'a>(labels: impl Iterator<Item = &'a str>, path: &Path) -> Result<()> {
+pub fn submission<'a>(labels: impl Iterator<Item = &'a str>) -> Result<Vec<u8>> {
     let rows = (1u64..).zip(labels).map(|(id, label)| [id.to_string(), label.to_owned()]);
-    files::write(path, &table(&["ImageId", "Label"], rows)?, Access::Usual)
+    table(&["ImageId", "Label"], rows)
 }
 
 /// A class's name in JSON: a number, if it is one.
@@ -235,11 +234,17 @@ fn numbered(data: &Dataset, as_indices: bool) -> Result<(Vec<i32>, Option<String
     ))
 }
 
-/// The folder appears whole or not at all, and never replaces one that has anything in it.
-fn into_new_folder(folder: &Path, write: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
+/// A data set is written only to a folder that is new or empty.
+pub fn check_new_folder(folder: &Path) -> Result<()> {
     let is_free =
         !folder.exists() || folder.read_dir().is_ok_and(|mut entries| entries.next().is_none());
     ensure!(is_free, "{} exists already; name a new folder", folder.display());
+    Ok(())
+}
+
+/// The folder appears whole or not at all.
+fn into_new_folder(folder: &Path, write: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
+    check_new_folder(folder)?;
     let fill = || {
         let folder = std::path::absolute(folder)?;
         let parent = folder.parent().context("it is the root")?;

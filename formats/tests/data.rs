@@ -265,8 +265,8 @@ fn random_sets_survive_every_conversion() {
         write::idx(&parts, &path("idx")).unwrap();
         write::csv(&parts, &path("csv")).unwrap();
         write::png(&parts, &path("png")).unwrap();
-        write::npz(&parts, &path("npz"), NpzOptions::default()).unwrap();
-        write::npz(&parts, &path("flat"), all_options).unwrap();
+        std::fs::write(path("npz"), write::npz(&parts, NpzOptions::default()).unwrap()).unwrap();
+        std::fs::write(path("flat"), write::npz(&parts, all_options).unwrap()).unwrap();
         for (form, shape) in [
             ("idx", None),
             ("png", None),
@@ -327,7 +327,11 @@ fn damage_never_panics() {
     let (folder, mut random) =
         (tempfile::tempdir().unwrap(), Random::new(0, Purpose::Testing, 0, 0));
     let npz = folder.path().join("npz");
-    write::npz(&[(None, Dataset::synthetic(2, 0))], &npz, NpzOptions::default()).unwrap();
+    std::fs::write(
+        &npz,
+        write::npz(&[(None, Dataset::synthetic(2, 0))], NpzOptions::default()).unwrap(),
+    )
+    .unwrap();
     let table = b"label;a1;a2;a3;a4\r\n\"1\";0;0,5;1;0\r\n2;0;0;0;1e0\r\n".to_vec();
     let images = idx_file(0x0b, &[2, 1, 2], &[0, 1, 0, 2, 0, 3, 0, 4]);
     for whole in [PICKLE.to_vec(), std::fs::read(npz).unwrap(), gzip(&table), table, images] {

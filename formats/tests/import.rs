@@ -80,7 +80,7 @@ fn any_export_imports_as_the_same_model() {
     let chosen = [vec![16, 8, 4, 8, 8, 3], vec![4; 66]];
     for (index, widths) in (0..300).map(random_widths).chain(chosen).enumerate() {
         let (model, path) = (model(&widths), folder.path().join(format!("{index}.npz")));
-        export(&model, &path).unwrap();
+        std::fs::write(&path, export(&model, &path).unwrap()).unwrap();
         let found = lockstep_formats::import(&path, functions(), Some(model.shape)).unwrap();
         assert!(found == model, "{widths:?}");
     }

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use anyhow::{Context, Result, bail, ensure};
 
-use crate::wire::{JobStatus, Status};
+use crate::wire::{JobStatus, Status, SweepPoint};
 
 /// The name of the latest submission.
 pub const LATEST: &str = "latest";
@@ -15,6 +15,7 @@ const SHORTEST_PREFIX: usize = 4;
 /// One job, or the jobs of a sweep.
 pub struct Selection<'a> {
     pub id: &'a str,
+    /// In the order of the grid.
     pub jobs: Vec<&'a JobStatus>,
 }
 
@@ -29,7 +30,9 @@ impl Status {
             [] => bail!("there is no job or sweep {name:?}; `lockstep status --all` lists them"),
             [id] => {
                 let jobs = self.jobs.iter().filter(|job| job.ids().any(|own| own == id));
-                Ok(Selection { id, jobs: jobs.collect() })
+                let mut jobs: Vec<_> = jobs.collect();
+                jobs.sort_by_key(|job| job.point_in(id).map(|point| point.place));
+                Ok(Selection { id, jobs })
             }
             ref ids => bail!("{name:?} could be {}", ids.join(" or ")),
         }
@@ -39,6 +42,10 @@ impl Status {
 impl JobStatus {
     pub fn has_ended(&self) -> bool {
         matches!(&*self.state, "done" | "failed" | "cancelled")
+    }
+
+    fn point_in(&self, sweep: &str) -> Option<&SweepPoint> {
+        self.sweeps.iter().find(|point| point.sweep == sweep)
     }
 
     fn ids(&self) -> impl Iterator<Item = &str> {
@@ -51,9 +58,14 @@ impl<'a> Selection<'a> {
         self.jobs[0].id != self.id
     }
 
+    /// Whether it is a sweep that lacks some of its jobs.
+    pub fn is_partial(&self) -> bool {
+        self.jobs[0].point_in(self.id).is_some_and(|point| point.is_partial)
+    }
+
     /// What sets a job apart in this sweep, each as `KEY=VALUE`.
     pub fn settings(&self, job: &'a JobStatus) -> &'a [String] {
-        job.sweeps.iter().find(|point| point.sweep == self.id).map_or(&[], |point| &point.settings)
+        job.point_in(self.id).map_or(&[], |point| &point.settings)
     }
 
     /// Those that are done come first, by validation accuracy. The test set has no say, not even
@@ -82,7 +94,6 @@ impl<'a> Selection<'a> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::wire::SweepPoint;
 
     fn status() -> Status {
         let job = |id: &str, is_done: bool, validation, test| JobStatus {
@@ -90,7 +101,7 @@ mod tests {
             fingerprint: is_done.then(String::new),
             validation_accuracy: Some(validation),
             test_accuracy: Some(test),
-            sweeps: vec![SweepPoint { sweep: "cccc00".to_owned(), settings: Vec::new() }],
+            sweeps: vec![SweepPoint { sweep: "cccc00".to_owned(), ..SweepPoint::default() }],
             ..JobStatus::default()
         };
         let jobs = vec![

@@ -46,6 +46,11 @@ impl Token {
         String::from_utf8_lossy(&text).parse().with_context(|| format!("in {}", path.display()))
     }
 
+    /// Whether a file's content is a token, whole or damaged.
+    pub fn looks_like_one(content: &[u8]) -> bool {
+        String::from_utf8_lossy(content).contains(PREFIX)
+    }
+
     /// The secret text. There is no `Display` or `Debug`, so that it cannot slip into a log.
     pub fn reveal(&self) -> &str {
         &self.text

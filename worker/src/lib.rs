@@ -32,6 +32,8 @@ pub struct Options {
     pub threads: usize,
     pub kernels: Kernels,
     pub cache_bytes: u64,
+    /// It is given no job that needs more.
+    pub memory_bytes: u64,
     /// Where to look for shared memory. `None` forbids it.
     pub shared_memory: Option<PathBuf>,
     /// How long to try for the first connection. A lost one is tried for ever.
@@ -55,6 +57,7 @@ pub async fn run(options: Options, stop: impl Future<Output = ()>) -> Result<()>
             name: options.name.clone(),
             threads: options.threads as u32,
             cache_bytes: options.cache_bytes,
+            memory_bytes: Some(options.memory_bytes),
             wants_shared_memory: options.shared_memory.is_some(),
             ..wire::Hello::of_this_process(options.kernels)?
         },

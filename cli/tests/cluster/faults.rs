@@ -111,12 +111,18 @@ fn checkpoints_outlast_a_stop_damage_and_a_disk_that_fails() {
     };
     wait_for("a checkpoint", || saved_steps().pop());
 
-    // Root may write anywhere, so the folder is taken away instead.
+    // Root may write anywhere, so a file takes the folder's place instead.
+    coordinator.signal(Signal::SIGSTOP);
     std::fs::rename(site.path(&folder), site.path("away")).unwrap();
+    site.write(&folder, "");
+    coordinator.signal(Signal::SIGCONT);
     coordinator.says("is kept, and saving will be tried again");
-    assert!(site.until_job("running")["reason"].as_str().unwrap().contains("cannot write"));
+    assert!(site.until_job("running")["reason"].as_str().unwrap().contains("checkpoints"));
     site.goes_on();
+    coordinator.signal(Signal::SIGSTOP);
+    std::fs::remove_file(site.path(&folder)).unwrap();
     std::fs::rename(site.path("away"), site.path(&folder)).unwrap();
+    coordinator.signal(Signal::SIGCONT);
     coordinator.says("can be written again");
 
     let before_stop = step(&site.status().unwrap());

@@ -187,7 +187,7 @@ fn results_are_replaced_only_when_asked() {
     assert!(site.path(&format!("lockstep-state/jobs/{id}/previous-1/epochs.csv")).exists());
 
     site.submit("--set seed=1 --wait");
-    site.fail("fetch latest --out out", "exists, with another content");
+    site.fail("fetch latest --out out", "exists already, with another content");
     assert!(site.succeed("eval out/model.safetensors --data data").contains(&undisturbed(2)));
     site.succeed("fetch latest --out out --force");
     assert!(site.read("out/full-recipe.toml").contains("seed = 1"));
@@ -205,27 +205,6 @@ fn a_recipe_comes_in_by_stdin_and_a_model_goes_out_by_stdout() {
     let [by_file, by_job] =
         ["model.safetensors", "latest"].map(|model| site.json(&format!("predict {model} data")));
     assert!(by_file == by_job && by_job.len() == 200);
-}
-
-/// The fixture is what release 0.1 left after one finished job, and one that it was stopped in.
-#[test]
-fn a_state_folder_of_release_0_1_opens_with_its_jobs() {
-    let site = Site::new();
-    let fixture = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/release-0.1/.");
-    assert!(
-        Command::new("cp").arg("-R").arg(fixture).arg(site.path("")).status().unwrap().success()
-    );
-    let coordinator = site.start(&mut site.command("coordinator"));
-    coordinator.says("listening");
-    assert_eq!(site.until_job_is("e5fbb49aa104", "waiting")["step"], 375);
-    assert_eq!(site.until_job_is("e97c5f948525", "done")["fingerprint"], "eb1d67973f65d5f7");
-    site.succeed("fetch e97c5f948525 --out out");
-    assert_eq!(site.read("out/epochs.csv").lines().count(), 3);
-
-    drop(coordinator);
-    let _cluster = (site.start(&mut site.command("coordinator")), site.worker("only"));
-    assert_eq!(site.until_job_is("e5fbb49aa104", "done")["fingerprint"], "10332c4d49b7cc10");
-    assert!(!site.path("lockstep-state/last-job.v1.json").exists());
 }
 
 #[test]

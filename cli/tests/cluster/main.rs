@@ -1,13 +1,17 @@
 //! The `lockstep` binary as users run it: real processes, real gRPC, real signals.
 
 mod chaos;
+mod damage;
 mod download;
 mod faults;
 mod files;
 mod http;
 mod jobs;
+mod load;
+mod outputs;
 mod pods;
 mod proxy;
+mod release;
 mod rounds;
 mod security;
 mod support;

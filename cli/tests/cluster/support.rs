@@ -211,6 +211,15 @@ impl Site {
         std::fs::read_to_string(self.path(name)).unwrap()
     }
 
+    pub fn bytes(&self, name: &str) -> Vec<u8> {
+        std::fs::read(self.path(name)).unwrap()
+    }
+
+    pub fn write(&self, name: &str, content: impl AsRef<[u8]>) {
+        std::fs::create_dir_all(self.path(name).parent().unwrap()).unwrap();
+        std::fs::write(self.path(name), content).unwrap();
+    }
+
     pub fn status(&self) -> Option<Value> {
         let agent: ureq::Agent = ureq::Agent::config_builder().proxy(None).build().into();
         let mut response = agent.get(format!("http://{}/status", self.http)).call().ok()?;
@@ -243,6 +252,14 @@ impl Site {
 impl Process {
     pub fn id(&self) -> u32 {
         self.child.id()
+    }
+
+    /// The most memory that it has had, in MiB.
+    #[cfg(target_os = "linux")]
+    pub fn peak_mib(&self) -> u64 {
+        let status = std::fs::read_to_string(format!("/proc/{}/status", self.id())).unwrap();
+        let peak = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).unwrap();
+        peak.trim_end_matches("kB").trim().parse::<u64>().unwrap() / 1024
     }
 
     pub fn signal(&self, signal: Signal) {

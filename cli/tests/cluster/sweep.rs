@@ -3,7 +3,7 @@
 use nix::sys::signal::Signal;
 use serde_json::Value;
 
-use crate::support::Site;
+use crate::support::{Site, wait_for};
 
 const GRID: &str = "recipe.toml --data data --set optimizer=sgd \
     --sweep learning_rate=0.1,1e30,0.0001 --sweep hidden=[4],[30,7]";
@@ -95,4 +95,81 @@ fn a_sweeps_id_steers_all_its_jobs_and_overlapping_sweeps_share_theirs() {
     let csv = site.succeed(&format!("fetch {first} --only sweep.csv --out -"));
     assert_eq!([csv.matches("paused").count(), csv.matches("cancelled").count()], [2, 1]);
     assert_eq!(site.status().unwrap()["jobs"].as_array().unwrap().len(), 4);
+}
+
+/// A momentum this small changes the job, but not its accuracy.
+const TIED: &str = "--set optimizer=sgd --set steps=2 --sweep momentum=";
+
+#[test]
+fn later_sweeps_take_nothing_from_an_earlier_one() {
+    let site = Site::new();
+    let (coordinator, _worker) = (site.idle_coordinator(), site.worker("only"));
+    let first = site.submit(&format!("{TIED}2e-9,1e-9,3e-9 --wait --out first"));
+    site.submit(&format!("{TIED}3e-9,1e-9 --wait"));
+    for other in 10..19 {
+        site.submit(&format!("{TIED}{other}e-9,2e-9 --wait"));
+    }
+    drop(coordinator);
+    let _coordinator = site.idle_coordinator();
+    site.succeed(&format!("fetch {first} --out again"));
+    assert!(site.read("again/sweep.csv").lines().nth(1).unwrap().contains(",2e-9,"));
+    for name in site.list("first") {
+        assert_eq!(site.bytes(&format!("first/{name}")), site.bytes(&format!("again/{name}")));
+    }
+}
+
+#[test]
+fn a_crash_during_a_submission_leaves_all_of_the_sweep_or_none() {
+    let site = Site::new();
+    let seeds: Vec<_> = (0..256).map(|seed| seed.to_string()).collect();
+    let grid = format!("--set steps=1 --sweep seed={}", seeds.join(","));
+    let (coordinator, _worker) = (site.idle_coordinator(), site.worker("only"));
+    let mut submit =
+        site.start(&mut site.command(&format!("submit recipe.toml --data data {grid}")));
+    wait_for("a ticket", || site.list("lockstep-state/jobs").pop());
+    drop(coordinator);
+    submit.exit();
+    let is_stored =
+        site.list("lockstep-state/submissions").iter().any(|name| name.ends_with("json"));
+
+    let _coordinator = site.idle_coordinator();
+    let jobs = || site.status().unwrap()["jobs"].as_array().unwrap().len();
+    assert_eq!([jobs(), site.list("lockstep-state/jobs").len()], [256 * usize::from(is_stored); 2]);
+    site.submit(&grid);
+    assert_eq!(jobs(), 256);
+}
+
+#[test]
+fn removing_a_sweep_leaves_the_jobs_of_other_submissions() {
+    let site = Site::new();
+    let _cluster = (site.idle_coordinator(), site.worker("only"));
+    let alone = site.submit("--set validation=0.1 --set seed=1 --wait");
+    let [first, second] =
+        ["1,2,3", "3,4"].map(|seeds| site.submit(&format!("--sweep seed={seeds} --wait")));
+    let answer = site.succeed(&format!("remove {first}"));
+    assert_eq!([answer.matches("kept for").count(), answer.matches("removed").count()], [2, 2]);
+    site.fail(&format!("fetch {first} --out out"), "there is no job or sweep");
+    let table = site.succeed(&format!("fetch {second} --only sweep.csv --out -"));
+    assert_eq!(table.matches("done").count(), 2);
+
+    let best = table.lines().nth(1).unwrap().split(',').nth(1).unwrap();
+    site.succeed(&format!("remove {best}"));
+    let mut fetch = site.start(&mut site.command(&format!("fetch {second} --out out")));
+    assert!(fetch.exit().success() && fetch.log().contains("lacks some of its jobs"));
+    site.succeed(&format!("remove {second}"));
+    assert_eq!(site.status().unwrap()["latest"], alone);
+    assert_eq!(site.list("lockstep-state/submissions"), [format!("{alone}.v1.json")]);
+    assert_eq!(site.list("lockstep-state/jobs"), [alone]);
+}
+
+#[test]
+fn one_more_value_in_the_same_folder_trains_only_that_one() {
+    let site = Site::new();
+    let sweep = "train recipe.toml --data data --out out --sweep seed=1,2";
+    site.succeed(sweep);
+    let earlier = site.read("out/sweep.csv");
+    let mut run = site.start(&mut site.command(&format!("{sweep},3")));
+    assert!(run.exit().success() && run.log().matches("trained already").count() == 2);
+    assert_eq!(site.read("out/sweep.csv").lines().count(), 4);
+    assert_eq!(site.read("out/previous-1/sweep.csv"), earlier);
 }

@@ -173,6 +173,27 @@ async fn the_library_trains_the_same_job_as_the_command() {
     assert!(error.to_string().contains("diverged at step 2"), "{error}");
 }
 
+#[tokio::test]
+async fn a_training_that_is_dropped_saves_and_frees_its_folder() {
+    let site = Site::new();
+    let (folder, mut first) = (site.path("out"), None);
+    let job = || {
+        let recipe = lockstep::Recipe::parse(RECIPE, &[]).unwrap();
+        let mut job = lockstep::Job::new(recipe, data(), None).unwrap();
+        job.plan.recipe.epochs = Some(300);
+        job
+    };
+    let has_begun = tokio::sync::Notify::new();
+    tokio::select! {
+        biased;
+        () = has_begun.notified() => {}
+        _ = lockstep::train(job(), &folder, |_| has_begun.notify_one()) => panic!("it has ended"),
+    }
+    let model = lockstep::train(job(), &folder, |epoch| _ = first.get_or_insert(epoch.epoch)).await;
+    assert!(model.unwrap().fingerprint() == undisturbed(300) && first > Some(1));
+    assert_eq!(train(&site, "recipe.toml --data data --set epochs=300 --out out").len(), 1);
+}
+
 #[test]
 fn a_printed_recipe_is_the_same_job() {
     let site = Site::new();

@@ -7,25 +7,29 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 use anyhow::Result;
-use axum::extract::{DefaultBodyLimit, Path, Query, Request, State};
+use axum::body::Body;
+use axum::extract::connect_info::{ConnectInfo, Connected};
+use axum::extract::{Path, Query, Request, State};
 use axum::http::uri::Authority;
 use axum::http::{HeaderMap, HeaderValue, StatusCode, header};
 use axum::middleware::{Next, from_fn_with_state, map_response};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
+use axum::serve::{IncomingStream, Listener};
 use axum::{Json, Router};
 use lockstep_common::Kernels;
 use lockstep_proto::{Token, wire};
 use rayon::ThreadPool;
 use serde::Deserialize;
 use tokio::net::TcpListener;
-use tokio::sync::watch;
+use tokio::sync::{Mutex, Semaphore, watch};
 
+use crate::connections::{Caller, Connection, LimitedListener};
 use crate::desk::Desk;
 use crate::driver::Stopping;
 
-/// Of the body of `POST /predict`.
-const PICTURE_BYTES: usize = 32 << 20;
+/// Of the process's descriptors. Each connection may also have a file open.
+const TRUSTED_SIXTEENTHS: usize = 1;
 
 /// The page loads nothing from elsewhere, and runs no script but its own files.
 const POLICY: &str = "default-src 'self'; img-src 'self' blob:; base-uri 'none'; \
@@ -57,6 +61,10 @@ struct Service {
     kernels: Kernels,
     /// One thread, so that lookers-on cannot take more than a core from training.
     pool: Arc<ThreadPool>,
+    /// Held while a model is in memory, so that there is one at a time.
+    model_turn: Arc<Mutex<()>>,
+    /// A permit for each byte of the pictures that may be in memory together.
+    picture_bytes: Arc<Semaphore>,
 }
 
 #[derive(Clone)]
@@ -84,7 +92,7 @@ pub(crate) fn serve(
         .route_layer(door(is_status_open));
     let models = Router::new()
         .route("/signed-in", get(async || StatusCode::NO_CONTENT))
-        .route("/predict", post(model::predict).layer(DefaultBodyLimit::max(PICTURE_BYTES)))
+        .route("/predict", post(model::predict))
         .route("/jobs/{id}/evaluation", get(model::evaluation))
         .route("/jobs/{id}/weights", get(model::weights))
         .route("/jobs/{id}/files/{name}", get(file))
@@ -99,9 +107,36 @@ pub(crate) fn serve(
             (StatusCode::NOT_FOUND, "there is no such page; the dashboard is at /\n")
         })
         .layer(map_response(harden))
-        .with_state(Service { desk, kernels, pool: pool.build()?.into() });
-    handle.spawn(axum::serve(listener, router).into_future());
+        .with_state(Service {
+            desk,
+            kernels,
+            pool: pool.build()?.into(),
+            model_turn: Arc::default(),
+            picture_bytes: Semaphore::new(2 * model::PICTURE_BYTES).into(),
+        });
+    let listener = LimitedListener::new(listener, TRUSTED_SIXTEENTHS)?;
+    let service = router.into_make_service_with_connect_info::<Caller>();
+    handle.spawn(axum::serve(listener, service).into_future());
     Ok(())
+}
+
+impl Listener for LimitedListener {
+    type Io = Connection;
+    type Addr = ();
+
+    async fn accept(&mut self) -> (Connection, ()) {
+        (LimitedListener::accept(self).await, ())
+    }
+
+    fn local_addr(&self) -> std::io::Result<()> {
+        Ok(())
+    }
+}
+
+impl Connected<IncomingStream<'_, LimitedListener>> for Caller {
+    fn connect_info(stream: IncomingStream<LimitedListener>) -> Self {
+        stream.io().caller()
+    }
 }
 
 async fn status(State(service): State<Service>) -> Answer<Json<wire::Status>> {
@@ -125,11 +160,19 @@ async fn epochs(
 async fn file(
     State(service): State<Service>,
     Path((id, name)): Path<(String, String)>,
-) -> Answer<Vec<u8>> {
-    Ok(service.desk.result(id, name).await?)
+) -> Answer<impl IntoResponse> {
+    let body = Body::from_stream(service.desk.result(id, name).await?);
+    Ok(([(header::CONTENT_TYPE, "application/octet-stream")], body))
 }
 
-async fn admit(State(door): State<Door>, request: Request, next: Next) -> Answer<Response> {
+async fn admit(
+    State(door): State<Door>,
+    ConnectInfo(caller): ConnectInfo<Caller>,
+    request: Request,
+    next: Next,
+) -> Answer<Response> {
+    let given = request.headers().get(header::AUTHORIZATION).map(HeaderValue::as_bytes);
+    caller.has_asked(door.token.borrow().admits_viewer(given));
     door.check(request.headers())?;
     Ok(next.run(request).await)
 }

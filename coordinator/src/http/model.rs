@@ -2,8 +2,12 @@
 //!
 //! Images travel as base64 of their bytes, row by row, with a pixel's channels side by side.
 
+use std::io::Read;
+use std::time::Duration;
+
 use anyhow::{Context, Result};
 use axum::Json;
+use axum::body::{Body, HttpBody};
 use axum::extract::{Path, Query, State};
 use axum::http::StatusCode;
 use base64::prelude::{BASE64_STANDARD, Engine};
@@ -12,9 +16,14 @@ use lockstep_common::{Dataset, Model};
 use lockstep_formats::{picture, write};
 use serde::Deserialize;
 use serde_json::{Value, json};
+use tokio::sync::OwnedSemaphorePermit;
 
 use super::{Answer, Refusal, Service};
-use crate::storage::MODEL;
+
+/// Of the body of `POST /predict`.
+pub(super) const PICTURE_BYTES: usize = 32 << 20;
+/// A slower client would keep the others from their turn.
+const PICTURE_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// A page has no room for more.
 const MATRIX_CLASSES: usize = 64;
@@ -33,8 +42,9 @@ pub(super) struct Choice {
 pub(super) async fn predict(
     State(service): State<Service>,
     Query(Choice { job }): Query<Choice>,
-    body: Bytes,
+    body: Body,
 ) -> Answer<Json<Value>> {
+    let (body, room) = service.read_picture(body).await?;
     let status = service.desk.handle.status().await?;
     let latest_done = status.jobs.iter().find(|job| job.fingerprint.is_some());
     let latest_done =
@@ -44,6 +54,7 @@ pub(super) async fn predict(
     let kernels = service.kernels;
     let answer = service.with_model(id.clone(), move |model| {
         let pixels = picture::prepare_bytes(&body, &model).context("cannot use the picture")?;
+        drop((body, room));
         let image = Dataset::unlabelled(model.shape, pixels)?;
         let prediction = model.predict(kernels, &image)?.swap_remove(0);
         Ok(json!({
@@ -110,9 +121,39 @@ impl Service {
         id: String,
         work: impl FnOnce(Model) -> Result<Value> + Send + 'static,
     ) -> Result<Result<Value>> {
-        let (path, pool) = (self.desk.result_path(id, MODEL).await?, self.pool.clone());
-        let load_and_work = move || pool.install(|| Model::load(&path).map(work));
+        let turn = self.model_turn.clone().lock_owned().await;
+        let (mut file, pool) = (self.desk.model(id).await?, self.pool.clone());
+        let load_and_work = move || {
+            // The work goes on if the client hangs up, so it must keep the turn itself.
+            let (_turn, mut bytes) = (turn, Vec::new());
+            file.read_to_end(&mut bytes)?;
+            let model = Model::decode(&bytes)?;
+            drop(bytes);
+            Ok(pool.install(|| work(model)))
+        };
         tokio::task::spawn_blocking(load_and_work).await?
+    }
+
+    /// Waits for room in memory before it reads a byte. The permit stands for that room.
+    async fn read_picture(&self, body: Body) -> Answer<(Bytes, OwnedSemaphorePermit)> {
+        let too_large = || {
+            let reason = format!("the picture is past the limit of {PICTURE_BYTES} bytes");
+            Refusal(StatusCode::PAYLOAD_TOO_LARGE, reason)
+        };
+        let length = body.size_hint().upper().unwrap_or(PICTURE_BYTES as u64);
+        if length > PICTURE_BYTES as u64 {
+            return Err(too_large());
+        }
+        let room = self.picture_bytes.clone().acquire_many_owned(length as u32).await;
+        let reading = axum::body::to_bytes(body, PICTURE_BYTES);
+        match tokio::time::timeout(PICTURE_TIMEOUT, reading).await {
+            Ok(Ok(bytes)) => Ok((bytes, room.expect("the semaphore is never closed"))),
+            // Or the connection has broken, and then nobody reads the answer.
+            Ok(Err(_)) => Err(too_large()),
+            Err(_) => {
+                Err(Refusal(StatusCode::REQUEST_TIMEOUT, "the picture came too slowly".into()))
+            }
+        }
     }
 }
 

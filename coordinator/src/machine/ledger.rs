@@ -41,6 +41,24 @@ pub struct Epoch {
     pub train_seconds: f64,
     /// The longest time in which the job did not move on.
     pub longest_stall_seconds: f64,
+    /// The `train_seconds` of all the epochs up to this one, or 0 if they were not added up.
+    #[serde(default)]
+    pub total_seconds: f64,
+}
+
+impl Epoch {
+    /// The time that a job has trained for. A history may have lost its first epochs.
+    pub(super) fn total_seconds(history: &VecDeque<Epoch>) -> f64 {
+        let listed: f64 = history.iter().map(|epoch| epoch.train_seconds).sum();
+        history.back().map_or(0.0, |last| last.total_seconds.max(listed))
+    }
+}
+
+/// Why a checkpoint could not be written.
+pub struct SaveError {
+    pub reason: String,
+    /// Whether trying again is of no use.
+    pub is_permanent: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -79,7 +97,8 @@ pub(super) struct Ledger {
     eval_every: Option<NonZeroU64>,
     /// The steps whose scores are awaited, the oldest first, with the epoch that each ends.
     unscored: VecDeque<(u64, Option<Epoch>)>,
-    diverged: Option<Diverged>,
+    /// Why it cannot go on.
+    failure: Option<String>,
     fingerprint: Option<String>,
     saving: Saving,
     saved_step: u64,
@@ -106,8 +125,10 @@ impl Ledger {
         now: Time,
         plan: Plan,
         eval_every: Option<NonZeroU64>,
-        Checkpoint { state, history }: Checkpoint,
+        Checkpoint { state, mut history }: Checkpoint,
     ) -> Self {
+        let total_seconds = Epoch::total_seconds(&history);
+        history.back_mut().into_iter().for_each(|last| last.total_seconds = total_seconds);
         Self {
             plan,
             saved_step: state.step,
@@ -115,7 +136,7 @@ impl Ledger {
             history,
             eval_every,
             unscored: VecDeque::new(),
-            diverged: None,
+            failure: None,
             fingerprint: None,
             saving: Saving::Nothing,
             save_at: now + CHECKPOINT_INTERVAL,
@@ -144,7 +165,7 @@ impl Ledger {
     }
 
     pub fn has_steps_left(&self) -> bool {
-        self.diverged.is_none() && self.state.step < self.plan.steps()
+        self.failure.is_none() && self.state.step < self.plan.steps()
     }
 
     /// The step up to which training may go for now.
@@ -166,7 +187,9 @@ impl Ledger {
     }
 
     pub fn apply(&mut self, kernels: Kernels, sums: &[Sum]) {
-        self.diverged = self.state.apply(&self.plan, kernels, sums).err();
+        if let Err(diverged) = self.state.apply(&self.plan, kernels, sums) {
+            self.fail(diverged);
+        }
     }
 
     /// Takes a later state from a lease.
@@ -187,7 +210,7 @@ impl Ledger {
     }
 
     pub fn fail(&mut self, diverged: Diverged) {
-        self.diverged = Some(diverged);
+        self.failure = Some(diverged.to_string());
     }
 
     /// To be called whenever the state has moved on.
@@ -201,9 +224,10 @@ impl Ledger {
             scores: Scores::default(),
             train_seconds: times.total.as_secs_f64(),
             longest_stall_seconds: times.longest_stall.as_secs_f64(),
+            total_seconds: 0.0,
         });
         let with_train = self.is_at_point();
-        (self.diverged.is_none() && (epoch.is_some() || with_train)).then(|| {
+        (self.failure.is_none() && (epoch.is_some() || with_train)).then(|| {
             self.unscored.push_back((step, epoch));
             Chore::Evaluate { parameters: self.state.parameters(&self.plan), with_train }
         })
@@ -213,7 +237,9 @@ impl Ledger {
         let (step, epoch) = self.unscored.pop_front().expect("each answer has its question");
         self.notices.extend(scores.train_accuracy.map(|_| Notice::Point { step, scores }));
         if let Some(epoch) = epoch {
-            let epoch = Epoch { scores: Scores { train_accuracy: None, ..scores }, ..epoch };
+            let before = self.last_epoch().map_or(0.0, |last| last.total_seconds);
+            let scores = Scores { train_accuracy: None, ..scores };
+            let epoch = Epoch { scores, total_seconds: before + epoch.train_seconds, ..epoch };
             if self.history.len() == EPOCHS_KEPT {
                 self.history.pop_front();
             }
@@ -222,7 +248,7 @@ impl Ledger {
         }
     }
 
-    pub fn saved(&mut self, now: Time, result: Result<Option<String>, String>) {
+    pub fn saved(&mut self, now: Time, result: Result<Option<String>, SaveError>) {
         let Saving::Writing { step } = std::mem::replace(&mut self.saving, Saving::Nothing) else {
             unreachable!("each answer has its question")
         };
@@ -237,7 +263,8 @@ impl Ledger {
                 self.notices
                     .extend(fingerprint.map(|fingerprint| Notice::Done { scores, fingerprint }));
             }
-            Err(error) => {
+            Err(SaveError { reason, is_permanent: true }) => self.failure = Some(reason),
+            Err(SaveError { reason: error, .. }) => {
                 let kept = match self.saved_step {
                     0 => "there is no checkpoint yet".to_owned(),
                     step => format!("the checkpoint of step {step} is kept"),
@@ -264,10 +291,10 @@ impl Ledger {
         }
         let save = self.begin_save();
 
-        if let Some(diverged) = self.diverged.filter(|_| self.unscored.is_empty())
+        if let Some(failure) = self.failure.clone().filter(|_| self.unscored.is_empty())
             && !std::mem::replace(&mut self.has_announced_failure, true)
         {
-            self.notices.push(Notice::Failed(diverged.to_string()));
+            self.notices.push(Notice::Failed(failure));
         }
         if self.has_tried_last_save
             && matches!(self.saving, Saving::Nothing)
@@ -293,7 +320,7 @@ impl Ledger {
     /// A finished job is saved even if its checkpoint is there, to make sure of the model's file.
     fn is_unsaved(&self) -> bool {
         let is_new = self.state.step > self.saved_step || self.state.step == self.plan.steps();
-        is_new && self.diverged.is_none() && self.fingerprint.is_none()
+        is_new && self.failure.is_none() && self.fingerprint.is_none()
     }
 
     fn begin_save(&mut self) -> Option<Chore> {

@@ -7,6 +7,7 @@ mod cluster;
 mod dispatch;
 mod forecast;
 mod ledger;
+mod memory;
 mod meter;
 mod placement;
 mod record;
@@ -28,8 +29,9 @@ use lockstep_proto::wire::{self, order};
 use serde::{Deserialize, Serialize};
 
 pub use cluster::{Cluster, Event, RunId};
-pub use ledger::{Checkpoint, Epoch, Notice, Scores};
-pub use record::{Outcome, Progress, Record, Ticket, Wish};
+pub use ledger::{Checkpoint, Epoch, Notice, SaveError, Scores};
+pub use memory::{MemoryNeeds, check_fits};
+pub use record::{Member, Outcome, Progress, Record, Submission, Ticket, Wish};
 pub use team::Spread;
 pub use worker::{OVER_GRPC, Profile, WorkerId};
 
@@ -91,6 +93,7 @@ struct Machine {
     /// The job as workers are told it.
     wire_plan: wire::Plan,
     settings: Settings,
+    memory: MemoryNeeds,
     kernels: Kernels,
     ledger: Ledger,
     meter: Meter,
@@ -118,6 +121,7 @@ impl Machine {
         Self {
             wire_plan: wire::Plan::new(&job, &ticket.data),
             ledger: Ledger::new(now, job.plan.clone(), settings.eval_every, from),
+            memory: MemoryNeeds::of(&job, settings.spread),
             meter: Meter::default(),
             workers: Workers::new(),
             typical_speed: Speed::guess(&job.plan),

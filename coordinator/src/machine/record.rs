@@ -4,8 +4,9 @@ use std::collections::VecDeque;
 
 use lockstep_proto::wire;
 use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
 
-use super::{Epoch, Settings};
+use super::{Epoch, MemoryNeeds, Settings};
 
 /// What the user has asked for.
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -24,12 +25,35 @@ pub struct Ticket {
     /// Counts the submissions. The jobs of one are in the order of their `place`.
     pub submission: u64,
     pub place: usize,
-    /// Its own id, or that of the sweep in which it was last submitted.
-    pub submitted_as: String,
-    pub sweeps: Vec<wire::SweepPoint>,
     /// Whether it is the job that the coordinator's own command line last named.
     pub is_named_at_start: bool,
     pub wish: Wish,
+    /// All 0 if they are not known.
+    #[serde(default)]
+    pub memory: MemoryNeeds,
+    /// How often it has brought the coordinator down since a user last asked for it.
+    #[serde(default)]
+    pub crashes: u32,
+}
+
+/// One job that was submitted by itself, or a sweep. A job may be in several.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Submission {
+    /// The job's id, or the sweep's.
+    pub id: String,
+    /// The latest has the highest.
+    pub number: u64,
+    /// In the order of the grid.
+    pub jobs: Vec<Member>,
+    /// Whether it is known to have had more jobs than it lists.
+    pub is_partial: bool,
+}
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct Member {
+    pub job: String,
+    /// What sets it apart in its sweep, each as `KEY=VALUE`.
+    pub settings: Vec<String>,
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
@@ -41,7 +65,7 @@ pub enum Wish {
     Cancel,
 }
 
-/// How far a job has got. A checkpoint's header reads as one too.
+/// How far a job has got.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Progress {
     pub outcome: Option<Outcome>,
@@ -49,7 +73,7 @@ pub struct Progress {
     pub history: VecDeque<Epoch>,
 }
 
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Outcome {
     Done { fingerprint: String },
@@ -65,9 +89,37 @@ pub struct Record {
     pub last_epoch: Option<Epoch>,
 }
 
+impl Submission {
+    pub fn of_one(ticket: &Ticket) -> Self {
+        let jobs = vec![Member { job: ticket.id.clone(), settings: Vec::new() }];
+        Self { id: ticket.id.clone(), number: ticket.submission, jobs, is_partial: false }
+    }
+
+    pub fn sweep_id(jobs: &[Member]) -> String {
+        let ids: String = jobs.iter().map(|member| &*member.job).collect();
+        format!("{:.12x}", Sha256::digest(ids))
+    }
+
+    pub fn is_sweep(&self) -> bool {
+        self.job_ids().any(|job| job != self.id)
+    }
+
+    pub fn job_ids(&self) -> impl Iterator<Item = &str> {
+        self.jobs.iter().map(|member| &*member.job)
+    }
+}
+
+impl Progress {
+    pub fn is_done(&self) -> bool {
+        matches!(self.outcome, Some(Outcome::Done { .. }))
+    }
+}
+
 impl Record {
-    pub fn new(ticket: Ticket, Progress { outcome, step, mut history }: Progress) -> Self {
-        Self { ticket, outcome, step, last_epoch: history.pop_back() }
+    pub fn new(ticket: Ticket, Progress { outcome, step, history }: Progress) -> Self {
+        let total_seconds = Epoch::total_seconds(&history);
+        let last_epoch = history.back().map(|last| Epoch { total_seconds, ..last.clone() });
+        Self { ticket, outcome, step, last_epoch }
     }
 
     /// Whether it has steps to take, and may take them.
@@ -116,7 +168,7 @@ impl Ticket {
             loss: last.map(|last| last.loss),
             test_accuracy: last.map(|last| last.scores.test_accuracy),
             validation_accuracy: last.and_then(|last| last.scores.validation_accuracy),
-            sweeps: self.sweeps.clone(),
+            train_seconds: last.map_or(0.0, |last| last.total_seconds),
             ..wire::JobStatus::default()
         }
     }

@@ -24,6 +24,7 @@ pub struct Profile {
     pub name: String,
     pub threads: u32,
     pub cache_bytes: u64,
+    pub memory_bytes: u64,
     pub transport: &'static str,
 }
 

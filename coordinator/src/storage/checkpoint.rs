@@ -4,23 +4,27 @@
 //! The kernels' layout is left out of it, so that tuning them needs no migration.
 
 use std::collections::VecDeque;
+use std::fs::File;
+use std::io::{BufRead, BufReader, Read};
+use std::path::Path;
 
 use lockstep_common::{ARITHMETIC_VERSION, Job, State};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
+use super::sealed::JSON_BYTES;
 use crate::machine::{Checkpoint, Epoch};
 
 const FIRST_LINE: &str = "lockstep checkpoint 1";
 
 #[derive(Serialize, Deserialize)]
-struct Header {
-    job: String,
+pub(super) struct Header {
+    pub job: String,
     arithmetic: u32,
-    step: u64,
+    pub step: u64,
     epoch_loss: f64,
     epoch_samples: u64,
-    history: VecDeque<Epoch>,
+    pub history: VecDeque<Epoch>,
 }
 
 pub(crate) enum Unusable {
@@ -75,4 +79,21 @@ pub(crate) fn decode(job: &Job, bytes: &[u8]) -> Result<Checkpoint, Unusable> {
         State { step, epoch_loss, epoch_samples, values: values.collect::<Vec<_>>().into() };
     state.check(&job.plan).map_err(|_| Unusable::Damaged)?;
     Ok(Checkpoint { state, history })
+}
+
+/// The header of a checkpoint that is whole, or `None`. It keeps no tensor in memory.
+pub(super) fn read_header(path: &Path) -> std::io::Result<Option<Header>> {
+    let file = File::open(path)?;
+    let Some(length) = file.metadata()?.len().checked_sub(Sha256::output_size() as u64) else {
+        return Ok(None);
+    };
+    let (mut content, mut lines) = (BufReader::new(file).take(length), [Vec::new(), Vec::new()]);
+    let (mut hasher, mut hash) = (Sha256::new(), Vec::new());
+    for line in &mut lines {
+        content.by_ref().take(JSON_BYTES).read_until(b'\n', line)?;
+        hasher.update(line);
+    }
+    std::io::copy(&mut content, &mut hasher)?;
+    content.into_inner().read_to_end(&mut hash)?;
+    Ok(serde_json::from_slice(&lines[1]).ok().filter(|_| hasher.finalize()[..] == hash[..]))
 }

@@ -12,12 +12,13 @@ use bytes::Bytes;
 use lockstep_common::files::{self, Access};
 use lockstep_common::{Data, Dataset, Model, Shape, limits};
 use serde::{Deserialize, Serialize};
-use sha2::{Digest, Sha256};
+
+use super::sealed::{JSON_BYTES, sha256};
 
 const FIRST_LINE: &str = "lockstep data 1";
 
 pub(crate) const DATA_FILE_BYTES: u64 =
-    2 * (limits::DATA_BYTES + size_of::<u16>() * limits::SAMPLES) as u64 + super::JSON_BYTES;
+    2 * (limits::DATA_BYTES + size_of::<u16>() * limits::SAMPLES) as u64 + JSON_BYTES;
 
 /// What a job is made of, besides its recipe.
 #[derive(Clone)]
@@ -53,7 +54,7 @@ struct Split {
 
 impl InputFile {
     pub fn new(bytes: Vec<u8>) -> Self {
-        Self { hash: format!("{:x}", Sha256::digest(&bytes)), bytes: bytes.into() }
+        Self { hash: sha256(&bytes), bytes: bytes.into() }
     }
 
     pub fn of_data(Data { train, test }: &Data) -> Self {
@@ -106,21 +107,16 @@ impl InputFolder {
     pub fn keep_only(&self, used: &BTreeSet<String>) -> Result<()> {
         let mut memory = self.memory.lock().expect("nothing panics while it holds the memory");
         memory.last.take_if(|(hash, _)| !used.contains(hash));
-        let names =
-            self.path.read_dir().into_iter().flatten().flatten().map(|file| file.file_name());
-        let unused = names.filter_map(|name| name.into_string().ok().filter(|n| !used.contains(n)));
-        for path in unused.filter_map(|name| self.file(&name).ok()) {
-            std::fs::remove_file(&path)
-                .with_context(|| format!("cannot remove {}", path.display()))?;
-        }
-        Ok(())
+        let unused = files::list(&self.path)?.into_iter().filter(|name| !used.contains(name));
+        unused.filter_map(|name| self.file(&name).ok()).try_for_each(|path| files::remove(&path))
     }
 
     fn read(&self, hash: &str) -> Result<Bytes> {
         let advice = "submit the job again, which sends it anew";
-        let path = self.file(hash).ok().filter(|path| path.exists());
-        let path = path.with_context(|| format!("an input of the job is not stored; {advice}"))?;
-        let file = InputFile::new(files::read(&path, DATA_FILE_BYTES)?);
+        let missing = || format!("an input of the job is not stored; {advice}");
+        let path = self.file(hash).with_context(missing)?;
+        let file =
+            InputFile::new(files::read_if_exists(&path, DATA_FILE_BYTES)?.with_context(missing)?);
         if file.hash != hash {
             let _ = std::fs::remove_file(&path);
             bail!("{} was damaged; {advice}", path.display());

@@ -1,72 +1,81 @@
 //! One job's folder: its recipe, its checkpoints and its results.
 
-use std::fs::File;
-use std::io::{BufRead, BufReader, Read};
 use std::path::{Path, PathBuf};
+use std::sync::Mutex;
 
 use anyhow::{Context, Result, bail, ensure};
 use lockstep_common::files::{self, Access};
-use lockstep_common::{Job, Model, limits};
+use lockstep_common::{Job, limits};
+use serde::{Deserialize, Serialize};
 use tracing::{info, warn};
 
-use super::checkpoint::{self, Unusable};
-use super::{JSON_BYTES, curves, lock};
+use super::checkpoint::{self, Header, Unusable};
+use super::lock::{FolderTaken, Lock};
+use super::{curves, sealed};
 use crate::machine::{Checkpoint, Outcome, Progress, Ticket};
 
 pub const MODEL: &str = "model.safetensors";
-pub(super) const RECIPE: &str = "full-recipe.toml";
-const EPOCHS: &str = "epochs.csv";
-const CURVES: &str = "curves.svg";
+pub const RECIPE: &str = "full-recipe.toml";
+pub(super) const EPOCHS: &str = "epochs.csv";
+pub(super) const CURVES: &str = "curves.svg";
 /// What a job that is done leaves for its user.
 pub const RESULTS: [&str; 4] = [MODEL, RECIPE, EPOCHS, CURVES];
 
 pub(super) const JOB_ID: &str = "job-id";
 /// The name carries the format's version.
-pub(super) const OUTCOME: &str = "outcome.v1.json";
+pub(super) const OUTCOME: &str = "outcome.v2.json";
+pub(super) const OUTCOME_V1: &str = "outcome.v1.json";
 const CHECKPOINTS: &str = "checkpoints";
+
+/// The id comes last: if moving them is cut short, what remains is still known to be that job's.
+const ALL_FILES: [&str; 8] =
+    [OUTCOME, OUTCOME_V1, CHECKPOINTS, MODEL, RECIPE, EPOCHS, CURVES, JOB_ID];
 
 /// The newest, and one to fall back on.
 const CHECKPOINTS_KEPT: usize = 2;
 
-/// One job's recipe, checkpoints and model. Only one process can have it open.
+/// Only one process can have it open. It never replaces a file of another content, but moves that
+/// to a folder inside it.
 pub struct JobFolder {
     path: PathBuf,
-    _lock: File,
+    id: String,
+    recipe: String,
+    lock: Mutex<Lock>,
+}
+
+/// The content of [`OUTCOME`].
+#[derive(Serialize, Deserialize)]
+pub(super) struct StoredOutcome {
+    #[serde(flatten)]
+    pub progress: Progress,
+    /// Of the whole file, since the fingerprint leaves out the classes and the functions.
+    pub model_sha256: Option<String>,
 }
 
 impl JobFolder {
     /// With `fresh`, this job's finished results or another job's are moved aside. Without it,
     /// another job's are an error. An unfinished job is resumed either way.
-    pub fn open(path: &Path, job: &Ticket, fresh: bool) -> Result<Self> {
+    pub fn open(path: &Path, ticket: &Ticket, fresh: bool) -> Result<Self> {
         files::create_folder(path, Access::Usual)?;
-        let folder = Self { _lock: lock(path)?, path: path.to_owned() };
-        let stored_id = files::read(&path.join(JOB_ID), 64).unwrap_or_default();
-        let is_this_job = stored_id.trim_ascii() == job.id.as_bytes();
-        let has_results = folder.model().exists() || !checkpoints(path).is_empty();
-        if has_results && fresh && (!is_this_job || folder.model().exists()) {
-            // The id goes last: if this is cut short, what remains is still known to be that job's.
-            folder.move_aside(&[OUTCOME, CHECKPOINTS, MODEL, RECIPE, EPOCHS, CURVES, JOB_ID])?;
-        } else if has_results {
-            ensure!(
-                is_this_job,
-                "{} holds the results of a different run; name another folder, or pass --fresh \
-                 to move them to a folder inside it",
-                path.display()
-            );
-        }
-        files::create_folder(&path.join(CHECKPOINTS), Access::Usual)?;
-        for folder in [path, &path.join(CHECKPOINTS)] {
-            files::remove_unfinished(folder);
-        }
-        if !is_this_job || !path.join(JOB_ID).exists() {
-            // They may be the user's own, or those of a job that failed before it saved anything.
-            if [OUTCOME, EPOCHS, CURVES].iter().any(|name| path.join(name).exists()) {
-                folder.move_aside(&[OUTCOME, EPOCHS, CURVES])?;
-            }
-            files::write(&path.join(RECIPE), job.recipe.as_bytes(), Access::Usual)?;
-            files::write(&path.join(JOB_ID), format!("{}\n", job.id).as_bytes(), Access::Usual)?;
-        }
+        let (id, recipe) = (ticket.id.clone(), ticket.recipe.clone());
+        let folder = Self { lock: Lock::take(path)?.into(), path: path.to_owned(), id, recipe };
+        folder.claim(fresh)?;
+        [path, &path.join(CHECKPOINTS)].into_iter().for_each(files::remove_unfinished);
         Ok(folder)
+    }
+
+    /// Whether some job has been run in this folder.
+    pub fn is_used(path: &Path) -> Result<bool> {
+        Ok(path.join(JOB_ID).exists() || (path.is_dir() && !checkpoints(path)?.is_empty()))
+    }
+
+    /// Whether the files in this folder are those of the job `id`.
+    pub fn belongs_to(path: &Path, id: &str) -> Result<bool> {
+        let stored = files::read_if_exists(&path.join(JOB_ID), limits::RECIPE_BYTES)?;
+        // Where the id's file is lost or damaged, the folder's name or a checkpoint still tells.
+        Ok(stored.is_some_and(|stored| stored.trim_ascii() == id.as_bytes())
+            || path.file_name().is_some_and(|name| name == id)
+            || newest_header(path)?.is_some_and(|header| header.job == id))
     }
 
     pub fn model(&self) -> PathBuf {
@@ -75,129 +84,180 @@ impl JobFolder {
 
     /// The newest whole checkpoint, or the job's beginning.
     pub(crate) fn resume(&self, job: &Job) -> Result<Checkpoint> {
-        for path in checkpoints(&self.path) {
-            // Being locked out is no damage, and falling back would not help.
-            File::open(&path).with_context(|| format!("cannot read {}", path.display()))?;
-            let bytes = files::read(&path, limits::CHECKPOINT_BYTES).unwrap_or_default();
-            match checkpoint::decode(job, &bytes) {
-                Ok(checkpoint) => {
-                    match (checkpoint.state.step, job.plan.steps()) {
-                        (step, steps) if step < steps => {
-                            info!("job {}: resuming after step {step} of {steps}", job.id)
-                        }
-                        _ => info!(
-                            "job {} has been trained already; --fresh trains it again",
-                            job.id
-                        ),
-                    }
-                    return Ok(checkpoint);
-                }
+        let Some(checkpoint) = self.newest_checkpoint(job)? else {
+            return Ok(Checkpoint { state: job.first_state(), history: Default::default() });
+        };
+        let (id, step, steps) = (&job.id, checkpoint.state.step, job.plan.steps());
+        match step < steps {
+            true => info!("job {id}: resuming after step {step} of {steps}"),
+            false => info!("job {id} has been trained already; --fresh trains it again"),
+        }
+        Ok(checkpoint)
+    }
+
+    /// A checkpoint that cannot be read is an error and no damage, since it may well be whole.
+    pub(super) fn newest_checkpoint(&self, job: &Job) -> Result<Option<Checkpoint>> {
+        for path in checkpoints(&self.path)? {
+            let is_too_long =
+                path.metadata().is_ok_and(|file| file.len() > limits::CHECKPOINT_BYTES);
+            let decoded = match is_too_long {
+                true => Err(Unusable::Damaged),
+                false => checkpoint::decode(job, &files::read(&path, limits::CHECKPOINT_BYTES)?),
+            };
+            match decoded {
+                Ok(checkpoint) => return Ok(Some(checkpoint)),
                 Err(Unusable::Damaged) => {
                     warn!("{} is damaged; falling back to what came before", path.display());
                     // It must not count as one of those that are kept.
                     let _ = std::fs::rename(&path, path.with_file_name("damaged"));
                 }
-                Err(Unusable::Foreign(reason)) => {
-                    bail!(
-                        "cannot resume from {}: {reason}; move that folder away to start anew",
-                        path.display()
-                    )
-                }
+                Err(Unusable::Foreign(reason)) => bail!(
+                    "cannot resume from {}: {reason}; move that folder away to start anew",
+                    path.display()
+                ),
             }
         }
-        Ok(Checkpoint { state: job.first_state(), history: Default::default() })
+        Ok(None)
     }
 
     /// At the job's end it writes the results too, and returns the model's fingerprint.
     pub(crate) fn save(&self, job: &Job, checkpoint: &Checkpoint) -> Result<Option<String>> {
+        self.restore()?;
         let step = checkpoint.state.step;
-        // It comes first, as the smaller and the dearer of the two.
-        let model = (step == job.plan.steps()).then(|| job.model(&checkpoint.state));
-        if let Some(model) = &model
-            && !Model::load(&self.model()).is_ok_and(|stored| stored == *model)
-        {
-            if self.model().exists() {
-                self.move_aside(&[MODEL])?;
-            }
-            model.save(&self.model())?;
+        if step < job.plan.steps() {
+            return self.write_checkpoint(job, checkpoint).map(|()| None);
         }
+        // The model comes first: if the disk has room for only one file, it should be that.
+        let (fingerprint, model_sha256) = {
+            let model = job.model(&checkpoint.state);
+            let bytes = model.encode()?;
+            self.write_results(&[(MODEL, &bytes)])?;
+            (model.fingerprint(), Some(sealed::sha256(bytes)))
+        };
+        self.write_checkpoint(job, checkpoint)?;
+        let outcome = Some(Outcome::Done { fingerprint: fingerprint.clone() });
+        let progress = Progress { outcome, step, history: checkpoint.history.clone() };
+        self.write_outcome(&StoredOutcome { progress, model_sha256 })?;
+        Ok(Some(fingerprint))
+    }
 
-        let path = self.path.join(CHECKPOINTS).join(format!("step-{step:010}"));
+    pub(crate) fn save_failure(&self, progress: Progress) -> Result<()> {
+        self.restore()?;
+        self.write_outcome(&StoredOutcome { progress, model_sha256: None })
+    }
+
+    /// Makes the folder this job's, and writes those of its first files that are missing.
+    fn claim(&self, fresh: bool) -> Result<()> {
+        let path = &self.path;
+        if !Self::belongs_to(path, &self.id)? {
+            let has_results = self.model().exists() || !checkpoints(path)?.is_empty();
+            ensure!(
+                fresh || !has_results,
+                FolderTaken(format!(
+                    "{} holds the results of a different run; name another folder, or pass \
+                     --fresh to move them to a folder inside it",
+                    path.display()
+                ))
+            );
+            self.set_aside(&ALL_FILES)?;
+        } else if fresh && (self.model().exists() || is_done(path)) {
+            self.set_aside(&ALL_FILES)?;
+        }
+        let id = format!("{}\n", self.id);
+        if !files::holds(&path.join(JOB_ID), id.as_bytes())? {
+            files::write(&path.join(JOB_ID), id.as_bytes(), Access::Usual)?;
+        }
+        if !path.join(RECIPE).exists() {
+            files::write(&path.join(RECIPE), self.recipe.as_bytes(), Access::Usual)?;
+        }
+        files::create_folder(&path.join(CHECKPOINTS), Access::Usual)
+    }
+
+    /// Makes again whatever has been deleted while the job runs.
+    fn restore(&self) -> Result<()> {
+        let mut lock = self.lock.lock().expect("nothing panics while it holds the lock");
+        if lock.is_lost() {
+            files::create_folder(&self.path, Access::Usual)?;
+            *lock = Lock::take(&self.path)?;
+            warn!("{} has been deleted or moved, and is made again", self.path.display());
+        }
+        self.claim(false)
+    }
+
+    fn write_checkpoint(&self, job: &Job, checkpoint: &Checkpoint) -> Result<()> {
+        let path = self.path.join(CHECKPOINTS).join(format!("step-{:010}", checkpoint.state.step));
         let written = match path.exists() {
             true => Ok(()),
             false => files::write(&path, &checkpoint::encode(job, checkpoint), Access::Usual),
         };
         // On a full disk the spare one makes room for the next try.
-        for old in
-            checkpoints(&self.path).iter().skip(if written.is_ok() { CHECKPOINTS_KEPT } else { 1 })
-        {
-            std::fs::remove_file(old)
-                .with_context(|| format!("cannot remove {}", old.display()))?;
-        }
-        written?;
-        let fingerprint = model.map(|model| model.fingerprint());
-        if let Some(fingerprint) = fingerprint.clone() {
-            let outcome = Some(Outcome::Done { fingerprint });
-            self.end(&Progress { outcome, step, history: checkpoint.history.clone() })?;
-        }
-        Ok(fingerprint)
+        let kept = if written.is_ok() { CHECKPOINTS_KEPT } else { 1 };
+        checkpoints(&self.path)?.iter().skip(kept).try_for_each(|old| files::remove(old))?;
+        written
     }
 
-    /// Writes the epochs and their curves, and last the file that says how the job has ended.
-    pub(crate) fn end(&self, progress: &Progress) -> Result<()> {
-        for (name, bytes) in [
-            (EPOCHS, curves::csv(&progress.history)?),
-            (CURVES, curves::svg(&progress.history)?.into()),
-            (OUTCOME, serde_json::to_vec(progress)?),
-        ] {
-            // A job that is only looked at again must not need room on the disk.
-            let path = self.path.join(name);
-            if !files::read(&path, JSON_BYTES).is_ok_and(|stored| stored == bytes) {
-                files::write(&path, &bytes, Access::Usual)?;
-            }
-        }
-        Ok(())
+    /// The file that says how the job has ended comes last, when all else is there.
+    fn write_outcome(&self, outcome: &StoredOutcome) -> Result<()> {
+        let history = &outcome.progress.history;
+        let (table, picture) = (curves::csv(history)?, curves::svg(history)?);
+        self.write_results(&[(EPOCHS, &table), (CURVES, picture.as_bytes())])?;
+        sealed::write(&self.path.join(OUTCOME), outcome)?;
+        files::remove(&self.path.join(OUTCOME_V1))
     }
 
-    fn move_aside(&self, names: &[&str]) -> Result<()> {
-        let mut folders = (1..).map(|number| self.path.join(format!("previous-{number}")));
-        let aside = folders.find(|path| !path.exists()).expect("there is no last number");
-        files::create_folder(&aside, Access::Usual)?;
-        for name in names {
-            let path = self.path.join(name);
-            if path.exists() {
-                std::fs::rename(&path, aside.join(name))
-                    .with_context(|| format!("cannot move {}", path.display()))?;
-            }
+    /// Leaves alone those that are there already, so that a finished job needs no room on the disk.
+    fn write_results(&self, results: &[(&str, &[u8])]) -> Result<()> {
+        let mut changed = Vec::new();
+        for &(name, bytes) in results {
+            changed.extend((!files::holds(&self.path.join(name), bytes)?).then_some((name, bytes)));
         }
-        info!("the earlier results are now in {}", aside.display());
+        self.set_aside(&Vec::from_iter(changed.iter().map(|&(name, _)| name)))?;
+        let write = |(name, bytes)| files::write(&self.path.join(name), bytes, Access::Usual);
+        changed.into_iter().try_for_each(write)
+    }
+
+    fn set_aside(&self, names: &[&str]) -> Result<()> {
+        if let Some(aside) = files::set_aside(&self.path, names)? {
+            info!("the earlier files are now in {}", aside.display());
+        }
         Ok(())
     }
 }
 
-/// How far the job in a folder has got, without reading any tensor.
+/// How far the job in a folder has got. A job whose outcome or model is unusable counts as
+/// unfinished, because opening it again brings both back.
 pub(super) fn progress(folder: &Path) -> Progress {
-    let ended = || {
-        let bytes = files::read(&folder.join(OUTCOME), JSON_BYTES).ok()?;
-        let progress: Progress = serde_json::from_slice(&bytes).ok()?;
-        // Opening the job again brings back a model that is gone.
-        let is_done = matches!(progress.outcome, Some(Outcome::Done { .. }));
-        (!is_done || folder.join(MODEL).exists()).then_some(progress)
+    let outcome = read_outcome(folder).inspect_err(|error| warn!("{error:#}")).unwrap_or_default();
+    let progress = outcome.map(|stored| stored.progress);
+    let progress = progress.filter(|ended| !ended.is_done() || folder.join(MODEL).exists());
+    let of_checkpoint = || {
+        let Header { step, history, .. } = newest_header(folder).ok()??;
+        Some(Progress { outcome: None, step, history })
     };
-    let header = |path: &PathBuf| {
-        let mut lines = BufReader::new(File::open(path).ok()?.take(JSON_BYTES)).lines();
-        serde_json::from_str(&lines.nth(1)?.ok()?).ok()
+    progress.or_else(of_checkpoint).unwrap_or_default()
+}
+
+pub(super) fn read_outcome(folder: &Path) -> Result<Option<StoredOutcome>> {
+    sealed::read(&folder.join(OUTCOME))
+}
+
+fn is_done(folder: &Path) -> bool {
+    matches!(read_outcome(folder), Ok(Some(stored)) if stored.progress.is_done())
+}
+
+fn newest_header(folder: &Path) -> Result<Option<Header>> {
+    let read = |path: &PathBuf| {
+        checkpoint::read_header(path).with_context(|| format!("cannot read {}", path.display()))
     };
-    ended().or_else(|| checkpoints(folder).iter().find_map(header)).unwrap_or_default()
+    checkpoints(folder)?.iter().find_map(|path| read(path).transpose()).transpose()
 }
 
 /// The newest first.
-fn checkpoints(folder: &Path) -> Vec<PathBuf> {
-    let entries = folder.join(CHECKPOINTS).read_dir().into_iter().flatten().flatten();
-    let step = |name: &str| name.strip_prefix("step-")?.parse::<u64>().ok();
-    let mut found: Vec<_> = entries
-        .filter_map(|entry| Some((step(entry.file_name().to_str()?)?, entry.path())))
-        .collect();
-    found.sort();
-    found.into_iter().rev().map(|(_, path)| path).collect()
+fn checkpoints(folder: &Path) -> Result<Vec<PathBuf>> {
+    let folder = folder.join(CHECKPOINTS);
+    let step = |name: &String| name.strip_prefix("step-")?.parse::<u64>().ok();
+    let mut names = files::list(&folder)?;
+    names.retain(|name| step(name).is_some());
+    names.sort_by_key(step);
+    Ok(names.iter().rev().map(|name| folder.join(name)).collect())
 }

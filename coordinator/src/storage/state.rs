@@ -1,42 +1,53 @@
-//! A coordinator's state folder: its credentials, its jobs and their inputs.
+//! A coordinator's state folder: its credentials, its submissions, their jobs and their inputs.
+//!
+//! A job counts only once a submission lists it. Tickets are written first and the submission last,
+//! so a crash leaves all of a sweep or none of it.
 
+use std::collections::{BTreeSet, HashSet};
 use std::fs::File;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use lockstep_common::files::{self, Access};
-use lockstep_common::{Model, Recipe, limits};
+use lockstep_common::limits;
 use tracing::{info, warn};
 
-use super::inputs::InputFolder;
-use super::job::{self, JOB_ID, MODEL, OUTCOME, RECIPE};
-use super::{InputFile, JSON_BYTES, JobFolder, lock};
+use super::crashes::CrashLog;
+use super::inputs::{InputFile, InputFolder};
+use super::job::{self, JOB_ID, JobFolder, OUTCOME};
+use super::lock::{FolderTaken, Lock};
+use super::migrate;
+use super::sealed::{self, Damaged};
 use crate::credentials::Credentials;
-use crate::machine::{Outcome, Progress, Record, Settings, Ticket, Wish};
+use crate::machine::{Outcome, Progress, Record, Settings, Submission, Ticket, Wish};
 
 const JOBS: &str = "jobs";
+const SUBMISSIONS: &str = "submissions";
 /// In a job's folder. The name carries the format's version.
-const TICKET: &str = "ticket.v1.json";
+const TICKET: &str = "ticket.v2.json";
+/// After a submission's id.
+const SUBMISSION_SUFFIX: &str = ".v1.json";
 /// What a job's folder is renamed to, so that a crash cannot leave half a job.
 const REMOVED: &str = ".removed";
-/// How many of the sweeps that it has been in a job remembers.
-const SWEEPS_KEPT: usize = 8;
 
 /// Only one process can have it open.
 pub struct StateFolder {
     path: PathBuf,
     pub(crate) inputs: InputFolder,
-    _lock: File,
+    crashes: CrashLog,
+    lock: Lock,
 }
 
 impl StateFolder {
     pub fn open(path: &Path) -> Result<Self> {
         files::create_folder(path, Access::Owner)?;
-        let (_lock, inputs) = (lock(path)?, InputFolder::open(path.join("inputs")));
-        let state = Self { path: path.to_owned(), inputs, _lock };
+        let (lock, inputs) = (Lock::take(path)?, InputFolder::open(path.join("inputs")));
+        let state = Self { path: path.to_owned(), inputs, crashes: CrashLog::new(path), lock };
         let _ = std::fs::remove_dir_all(state.job_path(REMOVED));
-        for id in state.ids().filter(|id| !state.job_path(id).join(TICKET).exists()) {
-            let _ = state.adopt(&id).inspect_err(|error| warn!("job {id} is left out: {error:#}"));
+        files::remove_unfinished(&path.join(SUBMISSIONS));
+        state.migrate().with_context(|| format!("cannot upgrade {}", path.display()))?;
+        if let Some(id) = state.crashes.take_culprit() {
+            let _ = state.count_crash(&id).inspect_err(|error| warn!("{error:#}"));
         }
         Ok(state)
     }
@@ -45,9 +56,22 @@ impl StateFolder {
         Credentials::open(&self.path)
     }
 
+    /// The file to which the process must write a byte when it aborts.
+    pub fn abort_file(&self) -> Result<File> {
+        self.crashes.abort_file()
+    }
+
     /// Whether it has never had a job.
     pub fn is_new(&self) -> bool {
         !self.path.join(JOBS).exists()
+    }
+
+    /// Its credentials and inputs go with the folder, so a coordinator cannot go on without it.
+    pub fn check_exists(&self) -> Result<()> {
+        let path = self.path.display();
+        let is_lost = self.lock.is_lost();
+        ensure!(!is_lost, FolderTaken(format!("the state folder {path} was deleted or moved")));
+        Ok(())
     }
 
     pub fn job_path(&self, id: &str) -> PathBuf {
@@ -58,109 +82,152 @@ impl StateFolder {
         self.inputs.store(file)
     }
 
-    /// Files the job that the coordinator's own command line names, and pauses the one that it named
-    /// before. Naming that one again, or none, changes only its settings.
+    /// Submits the job that the coordinator's own command line names, and pauses the one that it
+    /// named before. Naming that one again, or none, changes only its settings.
     pub fn name_at_start(
         &self,
         named: Option<Ticket>,
         settings: Settings,
         fresh: bool,
     ) -> Result<()> {
-        let records = self.records();
-        let last = records.iter().find(|record| record.ticket.is_named_at_start);
-        let Some(named) = named.or(last.map(|last| last.ticket.clone())) else { return Ok(()) };
-        if let Some(last @ Record { ticket, .. }) = last {
-            if ticket.id == named.id && !(fresh && last.is_done()) {
-                // A restart must not need room on the disk.
-                let is_same = ticket.settings == settings;
-                return if is_same {
-                    Ok(())
-                } else {
-                    self.write(&Ticket { settings, ..ticket.clone() })
-                };
+        let (tickets, submissions) = self.load()?;
+        let last = tickets.iter().find(|ticket| ticket.is_named_at_start);
+        let Some(named) = named.or(last.cloned()) else { return Ok(()) };
+        if let Some(last) = last {
+            let record = self.record(last.clone());
+            if last.id == named.id && !(fresh && record.is_done()) {
+                return self.write_ticket(&Ticket { settings, ..last.clone() });
             }
-            let wish = if last.is_due() { Wish::Pause } else { ticket.wish };
-            if last.is_due() {
-                info!(
-                    "job {} is paused, since another is named; `lockstep resume` resumes it",
-                    ticket.id
-                );
+            let (id, wish) = (&last.id, if record.is_due() { Wish::Pause } else { last.wish });
+            if record.is_due() {
+                info!("job {id} is paused, since another is named; `lockstep resume` resumes it");
             }
-            self.write(&Ticket { is_named_at_start: false, wish, ..ticket.clone() })?;
+            self.write_ticket(&Ticket { is_named_at_start: false, wish, ..last.clone() })?;
         }
-        let named = Ticket { settings, is_named_at_start: true, wish: Wish::Run, ..named };
-        Self::number(vec![named], &records)?
-            .into_iter()
-            .try_for_each(|ticket| self.file(ticket, fresh).map(drop))
+        let mut named = [Ticket { settings, is_named_at_start: true, wish: Wish::Run, ..named }];
+        let mut submission = Submission::of_one(&named[0]);
+        Self::number(&mut submission, &mut named, &tickets, &submissions)?;
+        // If this is cut short, the next start must not take the job for one that it has named.
+        self.write_submission(&submission)?;
+        self.submit_job(named[0].clone(), fresh).map(drop)
     }
 
-    pub(crate) fn records(&self) -> Vec<Record> {
-        let record = |id: String| {
-            let path = Some(self.job_path(&id).join(TICKET)).filter(|path| path.exists())?;
-            let read = || {
-                let ticket: Ticket = serde_json::from_slice(&files::read(&path, JSON_BYTES)?)?;
-                ensure!(ticket.id == id, "it is another job's");
-                Ok(Record::new(ticket, self.progress(&id)))
-            };
-            let complain = |error: &anyhow::Error| {
-                warn!("{} is damaged ({error:#}); submit the job again to carry on", path.display())
-            };
-            read().inspect_err(complain).ok()
-        };
-        self.ids().filter_map(record).collect()
+    /// The jobs that count, and the submissions. What cannot be read is left out, with a warning.
+    pub(crate) fn load(&self) -> Result<(Vec<Ticket>, Vec<Submission>)> {
+        let (mut submissions, mut are_all_read) = (Vec::new(), true);
+        for name in files::list(&self.path.join(SUBMISSIONS))? {
+            let Some(id) = name.strip_suffix(SUBMISSION_SUFFIX) else { continue };
+            match sealed::read::<Submission>(&self.submission_path(id)) {
+                Ok(submission) => submissions.extend(submission),
+                Err(error) => {
+                    warn!("{error:#}; submit {id} again to restore it");
+                    are_all_read = false;
+                }
+            }
+        }
+        let listed: HashSet<_> =
+            submissions.iter().flat_map(Submission::job_ids).map(str::to_owned).collect();
+        let mut tickets = Vec::new();
+        for id in self.job_ids()? {
+            match self.read_ticket(&id) {
+                Err(error) => warn!("{error:#}; submit job {id} again to carry on"),
+                // A crash may have come before its ticket. A folder with anything else in it stays.
+                Ok(None) => {
+                    files::remove_unfinished(&self.job_path(&id));
+                    let _ = std::fs::remove_dir(self.job_path(&id));
+                }
+                Ok(Some(ticket)) if listed.contains(&id) => tickets.push(ticket),
+                // Its submission is lost, and its work must not be.
+                Ok(Some(ticket)) if !are_all_read || self.job_path(&id).join(JOB_ID).exists() => {
+                    submissions.push(Submission::of_one(&ticket));
+                    tickets.push(ticket);
+                }
+                // Its submission was cut short by a crash, so it has never run.
+                Ok(Some(_)) => self.remove_job(&id)?,
+            }
+        }
+        Ok((tickets, submissions))
+    }
+
+    pub(crate) fn record(&self, ticket: Ticket) -> Record {
+        let progress = self.progress(&ticket.id);
+        Record::new(ticket, progress)
     }
 
     pub(crate) fn progress(&self, id: &str) -> Progress {
         job::progress(&self.job_path(id))
     }
 
-    /// Makes these the latest submission. A job that is known keeps what it has been part of.
-    pub(crate) fn number(mut tickets: Vec<Ticket>, known: &[Record]) -> Result<Vec<Ticket>> {
-        let last = known.iter().map(|record| record.ticket.submission).max().unwrap_or(0);
-        let mut count = known.len();
-        for ticket in &mut tickets {
-            ticket.submission = last + 1;
-            match known.iter().find(|record| record.ticket.id == ticket.id) {
-                None => count += 1,
-                Some(Record { ticket: old, .. }) => {
-                    let mut sweeps = old.sweeps.clone();
-                    sweeps.retain(|old| ticket.sweeps.iter().all(|new| new.sweep != old.sweep));
-                    sweeps.append(&mut ticket.sweeps);
-                    ticket.sweeps = sweeps.split_off(sweeps.len().saturating_sub(SWEEPS_KEPT));
-                    ticket.is_named_at_start |= old.is_named_at_start;
-                }
+    /// Makes a submission the latest, unless the coordinator has no room for it.
+    pub(crate) fn number(
+        submission: &mut Submission,
+        tickets: &mut [Ticket],
+        known: &[Ticket],
+        earlier: &[Submission],
+    ) -> Result<()> {
+        submission.number = 1 + earlier.iter().map(|earlier| earlier.number).max().unwrap_or(0);
+        let mut jobs = known.len();
+        for ticket in tickets {
+            ticket.submission = submission.number;
+            match known.iter().find(|old| old.id == ticket.id) {
+                None => jobs += 1,
+                Some(old) => ticket.is_named_at_start |= old.is_named_at_start,
             }
         }
+        let others = earlier.iter().filter(|other| other.is_sweep() && other.id != submission.id);
+        let sweeps = if submission.is_sweep() { others.count() + 1 } else { 0 };
         let limit = limits::JOBS;
-        ensure!(
-            count <= limit.max(known.len()),
-            "that would make {count} jobs, past the limit of {limit}; `lockstep remove` makes room"
-        );
-        Ok(tickets)
+        for (count, what, most) in
+            [(jobs, "jobs", limit.max(known.len())), (sweeps, "sweeps", limit)]
+        {
+            ensure!(
+                count <= most,
+                "that would make {count} {what}, past the limit of {limit}; `lockstep remove` makes room"
+            );
+        }
+        Ok(())
     }
 
     /// With `fresh`, the results of a job that is done are moved aside.
-    pub(crate) fn file(&self, ticket: Ticket, fresh: bool) -> Result<Record> {
-        let path = self.job_path(&ticket.id);
-        files::create_folder(&path, Access::Usual)?;
-        if fresh && path.join(MODEL).exists() {
-            JobFolder::open(&path, &ticket, fresh)?;
+    pub(crate) fn submit_job(&self, ticket: Ticket, fresh: bool) -> Result<Record> {
+        let record = self.update_job(ticket)?;
+        if fresh && record.is_done() {
+            JobFolder::open(&self.job_path(&record.ticket.id), &record.ticket, fresh)?;
+            return Ok(self.record(record.ticket));
         }
-        self.note(ticket)
+        Ok(record)
     }
 
     /// Stores a ticket. A job that has failed and is to run gets another try.
-    pub(crate) fn note(&self, ticket: Ticket) -> Result<Record> {
-        self.write(&ticket)?;
-        let mut progress = self.progress(&ticket.id);
-        if ticket.wish == Wish::Run && matches!(progress.outcome, Some(Outcome::Failed { .. })) {
-            std::fs::remove_file(self.job_path(&ticket.id).join(OUTCOME))?;
-            progress = self.progress(&ticket.id);
+    pub(crate) fn update_job(&self, ticket: Ticket) -> Result<Record> {
+        let ticket = Ticket { crashes: 0, ..ticket };
+        self.write_ticket(&ticket)?;
+        let record = self.record(ticket);
+        let has_failed = matches!(record.outcome, Some(Outcome::Failed { .. }));
+        if has_failed && record.ticket.wish == Wish::Run {
+            files::remove(&self.job_path(&record.ticket.id).join(OUTCOME))?;
+            return Ok(self.record(record.ticket));
         }
-        Ok(Record::new(ticket, progress))
+        Ok(record)
     }
 
-    pub(crate) fn remove(&self, id: &str) -> Result<()> {
+    /// Writes a ticket again if its folder has been deleted while the job runs.
+    pub(crate) fn restore_ticket(&self, ticket: &Ticket) -> Result<()> {
+        self.check_exists()?;
+        let is_there = self.job_path(&ticket.id).join(TICKET).exists();
+        if is_there { Ok(()) } else { self.write_ticket(ticket) }
+    }
+
+    pub(crate) fn write_submission(&self, submission: &Submission) -> Result<()> {
+        files::create_folder(&self.path.join(SUBMISSIONS), Access::Usual)?;
+        sealed::write(&self.submission_path(&submission.id), submission)
+    }
+
+    pub(crate) fn remove_submission(&self, id: &str) -> Result<()> {
+        files::remove(&self.submission_path(id))
+    }
+
+    pub(crate) fn remove_job(&self, id: &str) -> Result<()> {
         let (path, removed) = (self.job_path(id), self.job_path(REMOVED));
         let _ = std::fs::remove_dir_all(&removed);
         // The user may have deleted it already.
@@ -172,40 +239,67 @@ impl StateFolder {
         Ok(())
     }
 
-    fn write(&self, ticket: &Ticket) -> Result<()> {
-        let path = self.job_path(&ticket.id).join(TICKET);
-        files::write(&path, &serde_json::to_vec(ticket)?, Access::Usual)
+    /// Removes none while a ticket cannot be read, since that one may name any of them.
+    pub(crate) fn remove_unused_inputs(&self) -> Result<()> {
+        let mut used = BTreeSet::new();
+        for id in self.job_ids()? {
+            match self.read_ticket(&id) {
+                Ok(Some(ticket)) => used.extend(ticket.start.into_iter().chain([ticket.data])),
+                Err(error) if !error.is::<Damaged>() => return Ok(()),
+                _ => {}
+            }
+        }
+        self.inputs.keep_only(&used)
     }
 
-    fn ids(&self) -> impl Iterator<Item = String> + use<> {
-        let entries = self.path.join(JOBS).read_dir().into_iter().flatten().flatten();
-        let names = entries.filter_map(|entry| entry.file_name().into_string().ok());
-        names.filter(|name| name.bytes().all(|byte| byte.is_ascii_hexdigit()))
+    /// Names the job to blame if the process crashes from now on.
+    pub(crate) fn set_suspect(&self, job: Option<&str>) {
+        self.crashes.set_suspect(job);
     }
 
-    /// Gives a ticket to a job that release 0.1 finished. That release stored no inputs, so one that
-    /// it left unfinished resumes only when it is submitted again.
-    fn adopt(&self, id: &str) -> Result<()> {
-        let (path, progress) = (self.job_path(id), self.progress(id));
-        let Some(first) = progress.history.front().filter(|_| path.join(MODEL).exists()) else {
-            return Ok(());
-        };
-        let text =
-            |name| anyhow::Ok(String::from_utf8(files::read(&path.join(name), JSON_BYTES)?)?);
-        ensure!(text(JOB_ID)?.trim() == id, "its folder holds another job");
-        let ticket = Ticket {
-            id: id.to_owned(),
-            name: "earlier".to_owned(),
-            recipe: Recipe::parse(&text(RECIPE)?, &[])?.to_toml(),
-            steps: progress.step,
-            steps_per_epoch: first.step / first.epoch.max(1),
-            submitted_as: id.to_owned(),
-            ..Ticket::default()
-        };
-        let fingerprint = Model::load(&path.join(MODEL))?.fingerprint();
-        let progress = Progress { outcome: Some(Outcome::Done { fingerprint }), ..progress };
-        JobFolder::open(&path, &ticket, false)?.end(&progress)?;
-        self.write(&ticket)
+    fn count_crash(&self, id: &str) -> Result<()> {
+        let Some(ticket) = self.read_ticket(id)? else { return Ok(()) };
+        warn!("the last coordinator crashed, and job {id} was the largest that it had open");
+        self.write_ticket(&Ticket { crashes: ticket.crashes + 1, ..ticket })
+    }
+
+    /// Each old file goes only once all the new ones are there, so this may be cut short.
+    fn migrate(&self) -> Result<()> {
+        let folders: Vec<_> = self.job_ids()?.iter().map(|id| self.job_path(id)).collect();
+        let (tickets, submissions) = migrate::read_tickets(&folders)?;
+        for submission in submissions {
+            if !self.submission_path(&submission.id).exists() {
+                self.write_submission(&submission)?;
+            }
+        }
+        for ticket in &tickets {
+            migrate::convert_outcome(&self.job_path(&ticket.id))?;
+            self.write_ticket(ticket)?;
+        }
+        tickets.iter().try_for_each(|ticket| migrate::remove_old(&self.job_path(&ticket.id)))
+    }
+
+    fn read_ticket(&self, id: &str) -> Result<Option<Ticket>> {
+        let path = self.job_path(id).join(TICKET);
+        let ticket: Option<Ticket> = sealed::read(&path)?;
+        let is_own = ticket.as_ref().is_none_or(|ticket| ticket.id == id);
+        ensure!(is_own, "{} is another job's", path.display());
+        Ok(ticket)
+    }
+
+    fn write_ticket(&self, ticket: &Ticket) -> Result<()> {
+        files::create_folder(&self.job_path(&ticket.id), Access::Usual)?;
+        sealed::write(&self.job_path(&ticket.id).join(TICKET), ticket)
+    }
+
+    fn submission_path(&self, id: &str) -> PathBuf {
+        self.path.join(SUBMISSIONS).join(format!("{id}{SUBMISSION_SUFFIX}"))
+    }
+
+    fn job_ids(&self) -> Result<Vec<String>> {
+        let mut names = files::list(&self.path.join(JOBS))?;
+        names.retain(|name| name.bytes().all(|byte| byte.is_ascii_hexdigit()));
+        Ok(names)
     }
 }
 
@@ -213,14 +307,30 @@ impl StateFolder {
 mod tests {
     use super::*;
 
+    fn ticket(number: usize) -> Ticket {
+        Ticket { id: number.to_string(), ..Ticket::default() }
+    }
+
     #[test]
     fn a_full_coordinator_takes_only_the_jobs_that_it_knows() {
-        let ticket = |number: usize| Ticket { id: number.to_string(), ..Ticket::default() };
-        let known: Vec<_> =
-            (1..limits::JOBS).map(|n| Record::new(ticket(n), Progress::default())).collect();
-        assert!(StateFolder::number(vec![ticket(0), ticket(1)], &known).is_ok());
-        let error =
-            StateFolder::number(vec![ticket(0), ticket(limits::JOBS)], &known).err().unwrap();
+        let known: Vec<_> = (1..limits::JOBS).map(ticket).collect();
+        let number = |jobs: [usize; 2]| {
+            StateFolder::number(&mut Submission::default(), &mut jobs.map(ticket), &known, &[])
+        };
+        assert!(number([0, 1]).is_ok());
+        let error = number([0, limits::JOBS]).unwrap_err();
         assert!(error.to_string().contains("1001 jobs, past the limit"), "{error}");
+    }
+
+    #[test]
+    fn a_job_without_a_submission_is_dropped_unless_it_has_run() {
+        let folder = tempfile::tempdir().unwrap();
+        let state = StateFolder::open(folder.path()).unwrap();
+        (1..=3).for_each(|number| state.write_ticket(&ticket(number)).unwrap());
+        state.write_submission(&Submission::of_one(&ticket(1))).unwrap();
+        JobFolder::open(&state.job_path("2"), &ticket(2), false).unwrap();
+        let ids: BTreeSet<_> = state.load().unwrap().0.into_iter().map(|job| job.id).collect();
+        assert_eq!(Vec::from_iter(ids), ["1", "2"]);
+        assert!(!state.job_path("3").exists());
     }
 }

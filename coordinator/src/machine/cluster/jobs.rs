@@ -1,13 +1,14 @@
 //! A job's way from the queue to its end.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
 use lockstep_common::Job;
 
 use super::{Cluster, RunId};
 use crate::machine::{
-    Action, Checkpoint, Chore, Epoch, Machine, Notice, Outcome, Progress, Record, Time, Wish,
+    Action, Checkpoint, Chore, Epoch, Machine, Notice, Outcome, Progress, Record, Submission,
+    Ticket, Time, Wish, check_fits,
 };
 
 /// How many jobs may be open beyond one per worker: those that are being saved, that have lost
@@ -21,6 +22,20 @@ impl Cluster {
 
     pub fn record(&self, id: &str) -> Option<&Record> {
         self.records.get(id)
+    }
+
+    pub fn submissions(&self) -> &[Submission] {
+        &self.submissions
+    }
+
+    pub fn forget_submission(&mut self, id: &str) {
+        self.submissions.retain(|submission| submission.id != id);
+    }
+
+    /// Refuses a job that is too large for every worker, if there are any.
+    pub fn check_workers_fit(&self, ticket: &Ticket) -> anyhow::Result<()> {
+        let largest = self.seats.values().map(|seat| seat.memory_bytes).max();
+        check_fits(ticket.memory.worker, largest.unwrap_or(u64::MAX), "at the largest worker")
     }
 
     pub fn is_open(&self, id: &str) -> bool {
@@ -70,19 +85,35 @@ impl Cluster {
     /// Keeps one job ready beyond those that have workers, so that no worker waits for the disk.
     pub(super) fn open_next(&mut self) {
         while !self.is_stopping && !self.queue.is_empty() {
-            let is_wanting = |run: &&RunId| self.machines.get(run).is_none_or(Machine::is_hiring);
+            // A job that no worker can take must not hold up those behind it.
+            let can_run = |id: &String| self.check_workers_fit(&self.records[id].ticket).is_ok();
+            let is_wanting = |&(id, run): &(&String, &RunId)| {
+                self.machines.get(run).is_none_or(Machine::is_hiring) && can_run(id)
+            };
             let workers = self.seats.len();
-            if self.open.values().filter(is_wanting).count() > workers
+            if self.open.iter().filter(is_wanting).count() > workers
                 || self.open.len() >= workers + SPARE_RUNS
             {
                 return;
             }
-            let id = self.queue.pop_front().expect("it is not empty");
+            let next = self.queue.iter().position(can_run);
+            let Some(next) = next.filter(|&next| self.has_memory_for(&self.queue[next])) else {
+                return;
+            };
+            let id = self.queue.remove(next).expect("it was found there");
             let open = Chore::Open(self.records[&id].ticket.clone().into());
             self.actions.push(Action::Chore(self.next_run, open));
             self.open.insert(id, self.next_run);
             self.next_run += 1;
         }
+    }
+
+    /// A job that does not even fit alone is let through, to fail with that reason when it is opened.
+    fn has_memory_for(&self, next: &String) -> bool {
+        let tickets = || self.open.keys().chain([next]).map(|id| &self.records[id].ticket);
+        let data: BTreeMap<_, _> = tickets().map(|job| (&job.data, job.memory.data)).collect();
+        let needed = tickets().map(|job| job.memory.coordinator).chain(data.into_values());
+        self.open.is_empty() || needed.sum::<u64>() <= self.memory_bytes
     }
 
     pub(super) fn opened(

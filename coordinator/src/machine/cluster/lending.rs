@@ -33,7 +33,7 @@ impl Cluster {
     pub(super) fn lend_one(&mut self, now: Time, id: WorkerId) {
         // A job that is being opened is about to have a better claim.
         let is_pressing = |&(claim, _): &(Claim, _)| claim == Claim::First || !self.is_opening();
-        if let Some((_, run)) = self.best_claim().filter(is_pressing) {
+        if let Some((_, run)) = self.best_claim(id).filter(is_pressing) {
             let worker = self.free.remove(&id).expect("it is free");
             self.machines.entry(run).and_modify(|machine| machine.admit(now, id, worker));
             let seat = self.seats.get_mut(&id).expect("a worker has a seat");
@@ -67,19 +67,26 @@ impl Cluster {
             return false;
         }
         let spare = |(run, machine): (RunId, &Machine)| {
-            Some((claim(machine, machine.hands().checked_sub(1)?), run))
+            let id = machine.team.last(&machine.workers)?;
+            Some((claim(machine, machine.hands() - 1), run, id))
         };
-        let is_wanted_more = |&(own, _): &(Claim, RunId)| {
-            self.best_claim().is_some_and(|(other, _)| other < own.min(Claim::Standby(0)))
+        let is_wanted_more = |&(own, _, id): &(Claim, RunId, WorkerId)| {
+            self.best_claim(id).is_some_and(|(other, _)| other < own.min(Claim::Standby(0)))
         };
-        let least_missed = self.hiring().filter_map(spare).max();
-        let Some((_, run)) = least_missed.filter(is_wanted_more) else { return false };
+        let least_missed = self.hiring().filter_map(spare).filter(is_wanted_more).max();
+        let Some((_, run, _)) = least_missed else { return false };
         self.machines.entry(run).and_modify(Machine::recall_one);
         true
     }
 
-    fn best_claim(&self) -> Option<(Claim, RunId)> {
-        self.hiring().map(|(run, machine)| (claim(machine, machine.hands()), run)).min()
+    /// Among the jobs for which both this worker and the coordinator have the memory.
+    fn best_claim(&self, id: WorkerId) -> Option<(Claim, RunId)> {
+        let fits = |(_, Machine { memory, workers, .. }): &(RunId, &Machine)| {
+            memory.worker <= self.seats[&id].memory_bytes
+                && memory.at_coordinator(workers.len() + 1) <= self.memory_bytes
+        };
+        let fitting = self.hiring().filter(fits);
+        fitting.map(|(run, machine)| (claim(machine, machine.hands()), run)).min()
     }
 
     fn hiring(&self) -> impl Iterator<Item = (RunId, &Machine)> {

@@ -14,7 +14,10 @@ use std::sync::Arc;
 use lockstep_common::{Job, Kernels, Tensor};
 use lockstep_proto::wire::{self, report};
 
-use super::{Action, Checkpoint, Machine, Profile, Record, Scores, Time, WorkerId, Workers};
+use super::{
+    Action, Checkpoint, Machine, Profile, Record, SaveError, Scores, Submission, Time, WorkerId,
+    Workers,
+};
 
 /// Of one stretch in which a job is open. A job that is paused and resumed gets a new one.
 pub type RunId = u64;
@@ -28,18 +31,24 @@ pub enum Event {
     Left(WorkerId, String),
     /// A new job, or a new ticket for a known one.
     Filed(Box<Record>),
+    /// A submission, with those of its jobs that are new.
+    Submitted(Submission, Vec<Record>),
     /// Answers `Chore::Open`.
     Opened(RunId, Result<(Arc<Job>, Checkpoint), String>),
     /// Answers the run's oldest `Chore::Evaluate`.
     Evaluated(RunId, Scores),
     /// Answers `Chore::Save`, with the fingerprint if that was the job's end.
-    Saved(RunId, Result<Option<String>, String>),
+    Saved(RunId, Result<Option<String>, SaveError>),
     Stop,
 }
 
 pub struct Cluster {
     kernels: Kernels,
+    /// What the open jobs may take together.
+    memory_bytes: u64,
     records: BTreeMap<String, Record>,
+    /// The latest last.
+    submissions: Vec<Submission>,
     /// The jobs that are due and not open, in their turn.
     queue: VecDeque<String>,
     /// The jobs that are open or being opened. Only those that have a machine take memory.
@@ -59,16 +68,25 @@ pub struct Cluster {
 #[derive(Default)]
 struct Seat {
     run: Option<RunId>,
+    memory_bytes: u64,
     /// It has been told that there is no job for it.
     is_resting: bool,
 }
 
 impl Cluster {
-    pub fn new(kernels: Kernels, records: Vec<Record>) -> Self {
+    pub fn new(
+        kernels: Kernels,
+        memory_bytes: u64,
+        records: Vec<Record>,
+        mut submissions: Vec<Submission>,
+    ) -> Self {
+        submissions.sort_by(|a, b| (a.number, &a.id).cmp(&(b.number, &b.id)));
         let records = records.into_iter().map(|record| (record.ticket.id.clone(), record));
         let mut cluster = Self {
             kernels,
+            memory_bytes,
             records: records.collect(),
+            submissions,
             queue: VecDeque::new(),
             open: BTreeMap::new(),
             machines: BTreeMap::new(),
@@ -93,6 +111,12 @@ impl Cluster {
             Event::Report(id, report, tensor) => self.receive(now, id, report, tensor),
             Event::Left(id, reason) => self.lose(now, id, reason),
             Event::Filed(record) => self.file(*record),
+            Event::Submitted(submission, records) => {
+                self.forget_submission(&submission.id);
+                self.submissions.push(submission);
+                self.records.extend(records.into_iter().map(|new| (new.ticket.id.clone(), new)));
+                self.line_up();
+            }
             Event::Opened(run, result) => self.opened(now, run, result),
             Event::Evaluated(run, scores) => {
                 self.machines.entry(run).and_modify(|machine| machine.ledger.evaluated(scores));

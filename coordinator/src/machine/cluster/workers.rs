@@ -17,7 +17,7 @@ impl Cluster {
     pub(super) fn seat(&mut self, now: Time, id: WorkerId, profile: Profile) {
         self.departed.retain(|departed| departed.name != profile.name);
         let threads = format!("it has {} thread(s)", profile.threads);
-        self.seats.insert(id, Seat::default());
+        self.seats.insert(id, Seat { memory_bytes: profile.memory_bytes, ..Seat::default() });
         self.free.insert(id, Worker::new(profile));
         // First, so that the event is marked on the job that it joins.
         self.lend_one(now, id);

@@ -83,3 +83,25 @@ fn a_long_queue_keeps_few_jobs_in_memory() {
     assert_eq!(hands(&mut world)[..3], [1, 1, 0]);
     assert_eq!(world.coordinator.as_ref().unwrap().runs.len(), 3);
 }
+
+#[test]
+fn jobs_that_do_not_fit_the_memory_together_take_turns() {
+    let mut world = cluster(3, 1000, Spread::Auto, 3);
+    world.memory_bytes = world.jobs[2].ticket.memory.at_coordinator(1);
+    assert_eq!(hands(&mut world), [1, 0, 0]);
+    world.wish(0, Wish::Pause);
+    assert_eq!(hands(&mut world), [0, 1, 0]);
+}
+
+#[test]
+fn a_job_waits_for_a_worker_that_is_large_enough_and_holds_up_no_other() {
+    let mut world = World::new(numbered(200, 1000), Spread::Auto, 0);
+    [201, 0].into_iter().for_each(|number| world.submit(numbered(number, 1000), Spread::Auto));
+    let mut small = Process::new(millis(1));
+    small.memory_bytes = world.jobs[2].ticket.memory.worker;
+    world.add(small);
+    assert_eq!(hands(&mut world), [0, 0, 1]);
+    assert!(world.status().jobs[0].reason.contains("of memory at the largest worker"));
+    world.add(Process::new(millis(1)));
+    assert_eq!(hands(&mut world), [1, 0, 1]);
+}

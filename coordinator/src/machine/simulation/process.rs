@@ -20,6 +20,7 @@ pub struct Process {
     /// And its tensor, or a shard, this much more.
     pub time_per_byte: Duration,
     pub cache_bytes: u64,
+    pub memory_bytes: u64,
     pub shares_memory: bool,
     pub frozen_until: Time,
     /// When the last message to it, and from it, arrives. A partition pushes them out.
@@ -62,7 +63,14 @@ pub enum Wake {
 impl Process {
     pub fn new(time_per_sample: Duration) -> Self {
         let latency = Duration::from_micros(100);
-        Self { is_alive: true, time_per_sample, latency, cache_bytes: u64::MAX, ..Self::default() }
+        Self {
+            is_alive: true,
+            time_per_sample,
+            latency,
+            cache_bytes: u64::MAX,
+            memory_bytes: u64::MAX,
+            ..Self::default()
+        }
     }
 
     pub fn connect(&mut self, id: WorkerId) {

@@ -88,9 +88,13 @@ impl World {
         }
     }
 
-    pub fn write(&mut self, run: RunId, checkpoint: &Checkpoint) -> Result<Option<String>, String> {
+    pub fn write(
+        &mut self,
+        run: RunId,
+        checkpoint: &Checkpoint,
+    ) -> Result<Option<String>, SaveError> {
         if self.now < self.disk_full_until {
-            return Err("the disk is full".to_owned());
+            return Err(SaveError { reason: "the disk is full".to_owned(), is_permanent: false });
         }
         let Shelved { job, disk, .. } =
             &mut self.jobs[self.coordinator.as_ref().unwrap().runs[&run]];

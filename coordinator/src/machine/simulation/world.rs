@@ -21,6 +21,7 @@ pub struct World {
     /// `None` while the coordinator is down.
     pub coordinator: Option<Coordinator>,
     pub disk_full_until: Time,
+    pub memory_bytes: u64,
     pub refusals: Vec<String>,
     /// Tampers with the cluster after each of its decisions.
     pub bug: fn(&mut Cluster),
@@ -76,6 +77,7 @@ impl World {
             processes: Vec::new(),
             coordinator: None,
             disk_full_until: Time::ZERO,
+            memory_bytes: u64::MAX,
             refusals: Vec::new(),
             bug: |_| {},
             shared_memory: tempfile::tempdir().unwrap(),
@@ -178,7 +180,7 @@ impl World {
     fn start(&mut self) {
         let records = self.jobs.iter().map(Shelved::record).collect();
         self.coordinator = Some(Coordinator {
-            cluster: Cluster::new(Kernels::vector(), records),
+            cluster: Cluster::new(Kernels::vector(), self.memory_bytes, records, Vec::new()),
             started: self.now,
             runs: BTreeMap::new(),
             opened_at: self.now,
@@ -200,7 +202,8 @@ impl World {
         process.connect(self.counter);
         coordinator.links.insert(self.counter, Link { process: index, ..Link::default() });
         let (name, cache_bytes) = (index.to_string(), process.cache_bytes);
-        let profile = Profile { name, threads: 1, cache_bytes, transport: OVER_GRPC };
+        let memory_bytes = process.memory_bytes;
+        let profile = Profile { name, threads: 1, cache_bytes, memory_bytes, transport: OVER_GRPC };
         self.tell(Event::Joined(self.counter, profile));
     }
 

@@ -1,0 +1,65 @@
+//! How much memory a job takes, so that one that cannot fit is refused before it is allocated.
+//!
+//! The factors are the copies that can be alive at once, and agree with measured peaks.
+
+use anyhow::{Result, ensure};
+use lockstep_common::{Job, Line};
+use serde::{Deserialize, Serialize};
+
+use super::team::Spread;
+
+/// In bytes.
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+pub struct MemoryNeeds {
+    /// At the coordinator, with one worker and without the data.
+    pub coordinator: u64,
+    /// At the coordinator. Jobs on the same data share it.
+    pub data: u64,
+    /// At the coordinator, for each worker after the first.
+    pub further_worker: u64,
+    /// At a worker that computes.
+    pub worker: u64,
+}
+
+impl MemoryNeeds {
+    pub fn of(job: &Job, spread: Spread) -> Self {
+        let plan = &job.plan;
+        let [model, state, optimizer] =
+            [plan.network.lines(), plan.state_lines(), plan.optimizer_lines()]
+                .map(|lines| (lines * Line::BYTES) as u64);
+        let samples =
+            plan.samples + job.test.len() + job.validation.as_ref().map_or(0, |set| set.len());
+        // A worker that only computes gradients keeps no moments.
+        let only_sums = spread == Spread::All && plan.shards() > 1 && !plan.has_local_steps();
+        let tensors = if only_sums { 4 * model } else { 3 * optimizer + 3 * model };
+        Self {
+            // The state, a lease's next one, and one each that is being evaluated and saved. Then
+            // a worker's region of shared memory, or the sums that are arriving.
+            coordinator: 4 * state + 4 * model,
+            // Its file and its images are both in memory while it is loaded.
+            data: 2 * (samples * plan.shape.pixels()) as u64,
+            further_worker: 4 * model,
+            worker: tensors + (plan.activation_bytes() + plan.shard_bytes(0)) as u64,
+        }
+    }
+
+    pub fn at_coordinator(&self, workers: usize) -> u64 {
+        self.coordinator + self.data + workers.saturating_sub(1) as u64 * self.further_worker
+    }
+}
+
+/// `place` completes the sentence "the job needs so much memory ...".
+pub fn check_fits(needed: u64, available: u64, place: &str) -> Result<()> {
+    let size = |bytes: u64| match bytes < 1 << 30 {
+        true => format!("{} MiB", bytes.div_ceil(1 << 20)),
+        false => format!("{:.1} GiB", bytes as f64 / f64::from(1 << 30)),
+    };
+    ensure!(
+        needed <= available,
+        "the job needs about {} of memory {place}, which has {}; a smaller network or `sgd` \
+         needs less",
+        size(needed),
+        size(available)
+    );
+    Ok(())
+}

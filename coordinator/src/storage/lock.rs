@@ -1,0 +1,42 @@
+//! Keeps two processes from writing to one folder.
+
+use std::fs::{File, TryLockError};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail};
+use same_file::Handle;
+
+/// The system drops it with the process, however that ends.
+pub(super) struct Lock {
+    path: PathBuf,
+    file: Handle,
+}
+
+/// Another run has the folder, so trying again is of no use.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub(crate) struct FolderTaken(pub String);
+
+impl Lock {
+    pub fn take(folder: &Path) -> Result<Self> {
+        let cannot_lock = || format!("cannot lock {}", folder.display());
+        let path = folder.join(".lock");
+        let file = File::options().create(true).append(true).open(&path);
+        let file = file.with_context(cannot_lock)?;
+        match file.try_lock() {
+            Ok(()) => Ok(Self { path, file: Handle::from_file(file)? }),
+            Err(TryLockError::WouldBlock) => {
+                bail!(FolderTaken(format!("another coordinator is using {}", folder.display())))
+            }
+            Err(TryLockError::Error(error)) => Err(error).with_context(cannot_lock),
+        }
+    }
+
+    /// Whether the folder has been deleted, moved or replaced since it was locked.
+    pub fn is_lost(&self) -> bool {
+        match Handle::from_path(&self.path) {
+            Ok(found) => found != self.file,
+            Err(error) => error.kind() == std::io::ErrorKind::NotFound,
+        }
+    }
+}
