@@ -130,7 +130,7 @@ impl Train {
         let memory =
             |workers: usize| coordinator_memory(tickets, workers.min(at_once), memory_bytes);
         let most = match jobs {
-            1 if plan.is_worth_splitting() => cores.min(2),
+            1 if lockstep_coordinator::is_worth_splitting(plan) => cores.min(2),
             _ => cores.min(jobs),
         };
         let fitting = || (1..=most).rfind(|&workers| memory(workers).is_ok()).unwrap_or(1);

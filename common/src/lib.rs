@@ -15,41 +15,27 @@
 
 pub mod files;
 pub mod limits;
-pub mod recipe;
 
-mod augment;
 mod data;
-mod evaluate;
-mod job;
 mod kernels;
+mod layers;
 mod model;
-mod network;
-mod optimizer;
-mod passes;
-mod plan;
 mod random;
-mod rounds;
-mod self_check;
-mod shards;
-mod state;
 mod tensor;
-mod trainer;
-mod tree;
+mod train;
 
-pub use data::{Data, Dataset, PixelMap, Shape, all_names, natural_order};
-pub use evaluate::{Evaluation, Prediction, evaluate};
-pub use job::Job;
+pub use data::dataset::{Data, Dataset, all_names, natural_order};
+pub use data::image::{PixelMap, Shape};
 pub use kernels::Kernels;
-pub use model::Model;
-pub use network::{Functions, Network};
-pub use plan::Plan;
+pub use layers::layer::Layer;
+pub use model::file::Model;
+pub use model::network::{Functions, Network};
+pub use model::prediction::{Evaluation, Prediction, evaluate};
 pub use random::{Purpose, Random};
-pub use recipe::Recipe;
-pub use self_check::self_check;
-pub use state::{Diverged, State, Sum};
 pub use tensor::{Line, PARALLEL_LINES, Tensor};
-pub use trainer::Trainer;
-pub use tree::Node;
+pub use train::recipe::{self, Recipe};
+pub use train::state::{Diverged, State, Sum};
+pub use train::{job::Job, plan::Plan, self_check::self_check, trainer::Trainer, tree::Node};
 
 /// Rises whenever the same recipe, data and seed would give other bits.
 pub const ARITHMETIC_VERSION: u32 = 1;

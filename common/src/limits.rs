@@ -13,15 +13,15 @@ pub const SAMPLES: usize = 100_000_000;
 pub const IMAGE_PIXELS: usize = 1 << 20;
 pub const CLASSES: usize = 4096;
 pub const WORKERS: usize = 1024;
-/// In one coordinator, ended or not.
+/// The jobs in one coordinator, ended or not.
 pub const JOBS: usize = 1000;
 pub const SWEEP_JOBS: usize = 256;
 pub const THREADS: usize = 1024;
-/// A longer name of a worker is cut.
+/// A worker's name is cut to this length.
 pub const NAME_CHARACTERS: usize = 64;
 pub const RECIPE_BYTES: u64 = 64 << 10;
 pub const MODEL_BYTES: u64 = 4 * PARAMETERS as u64 + (1 << 20);
-/// The parameters, two moments and the history.
+/// Room for the parameters, two moments and the history.
 pub const CHECKPOINT_BYTES: u64 = 3 * MODEL_BYTES;
 /// For a CSV, Parquet, npz or pickle file, and for what it unpacks to.
 pub const FILE_BYTES: u64 = 2 << 30;

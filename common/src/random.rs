@@ -3,7 +3,7 @@
 use rand_chacha::ChaCha8Rng;
 use rand_chacha::rand_core::{Rng, SeedableRng};
 
-/// Part of the key, so the numbers are fixed: changing one changes every fingerprint.
+/// What a stream is for. The number is part of its seed, so changing one changes fingerprints.
 #[derive(Clone, Copy)]
 pub enum Purpose {
     /// Made-up data and simulated faults.
@@ -11,7 +11,7 @@ pub enum Purpose {
     Weights = 1,
     Deal = 2,
     Shuffle = 3,
-    Augment = 4,
+    Distortion = 4,
     Dropout = 5,
     /// Test samples taken from data that comes without any.
     HoldOut = 6,
@@ -21,7 +21,7 @@ pub enum Purpose {
 pub struct Random(ChaCha8Rng);
 
 impl Random {
-    /// `item` is a layer, a shard or a sample, as the purpose has it.
+    /// `item` is a layer, a shard or a sample, depending on the purpose.
     pub fn new(seed: u64, purpose: Purpose, epoch: u64, item: u64) -> Self {
         Self(ChaCha8Rng::from_seed(bytemuck::cast([seed, purpose as u64, epoch, item])))
     }

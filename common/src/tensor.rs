@@ -20,13 +20,13 @@ impl Line {
         floats.div_ceil(Line::FLOATS)
     }
 
-    /// It looks at every value, which lets it be vectorized.
+    /// It does not stop at the first value that fails, so the compiler can vectorize it.
     pub fn is_finite(&self) -> bool {
         self.0.iter().fold(true, |all, value| all & value.is_finite())
     }
 }
 
-/// One pass over fewer lines than this is over before another thread could have helped.
+/// A pass over fewer lines than this takes less time than waking another thread to share it.
 pub const PARALLEL_LINES: usize = 16 << 10;
 
 /// A shared buffer. Cloning copies nothing; writing copies only while a clone lives.
@@ -42,7 +42,7 @@ enum Storage {
 }
 
 impl Tensor {
-    /// A view of another's memory. `lender` is dropped with the last clone.
+    /// A view of memory that `lender` owns. `lender` is dropped with the last clone.
     pub fn lent(lender: impl AsRef<[Line]> + Send + Sync + 'static) -> Self {
         Self { len: lender.as_ref().len(), storage: Arc::new(Storage::Lent(Box::new(lender))) }
     }

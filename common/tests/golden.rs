@@ -41,19 +41,23 @@ fn job(settings: &str) -> Job {
         .unwrap()
 }
 
-/// Sums each shard apart, as the largest cluster would.
+/// Sums each shard apart, as the largest cluster would, and updates the tiles in ranges.
 fn train_by_shard(job: &Job) -> State {
     let (plan, kernels) = (&job.plan, Kernels::vector());
     let (mut trainer, mut state) = (job.trainer(kernels), job.first_state());
     while state.step < plan.steps() {
         let sum = |shard| {
             let node = Node::new(shard, 1, plan.shards()).unwrap();
-            let mut gradient = vec![Line::ZERO; plan.network.lines()];
-            let loss = trainer.sum(&state.parameters(plan), state.step, node, &mut gradient);
-            Sum { node, loss, gradient: gradient.into() }
+            let mut values = vec![Line::ZERO; plan.network.lines()];
+            let loss = trainer.sum(&state.parameters(plan), state.step, node, &mut values);
+            Sum { node, loss, values: values.into() }
         };
         let sums: Vec<Sum> = (0..plan.shards()).map(sum).collect();
-        state.apply(plan, kernels, &sums).unwrap();
+        let tiles = plan.network.tile_count();
+        for range in [tiles / 2..tiles, tiles..tiles, 0..1, 1..tiles / 2] {
+            assert!(state.update(plan, kernels, &sums, range));
+        }
+        state.end_round(plan, &sums, true).unwrap();
     }
     state
 }

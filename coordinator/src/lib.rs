@@ -27,7 +27,9 @@ use tokio::sync::mpsc;
 
 pub use credentials::Credentials;
 pub use driver::{Handle, News};
-pub use machine::{Epoch, Notice, Scores, Settings, Spread, Submission, Ticket, check_fits};
+pub use machine::{
+    Epoch, Notice, Scores, Settings, Spread, Submission, Ticket, check_fits, is_worth_splitting,
+};
 pub use storage::{InputFile, Inputs, JobFolder, MODEL, RECIPE, RESULTS, StateFolder};
 
 use chores::Library;

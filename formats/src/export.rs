@@ -4,7 +4,8 @@ use std::path::Path;
 
 use anyhow::{Result, bail};
 use lockstep_common::recipe::{Activation, Output};
-use lockstep_common::{Model, PixelMap};
+use lockstep_common::{Layer, Model, PixelMap};
+use ndarray::{ArrayViewD, aview0};
 use prost::Message;
 
 use crate::write::Npz;
@@ -20,9 +21,8 @@ pub fn export(model: &Model, path: &Path) -> Result<Vec<u8>> {
 
 fn npz(model: &Model) -> Result<Vec<u8>> {
     let mut npz = Npz::default();
-    for (index, (weights, biases)) in model.layers().into_iter().enumerate() {
-        npz.add(&format!("layers.{index}.weight"), weights.into_dyn())?;
-        npz.add(&format!("layers.{index}.bias"), biases.into_dyn())?;
+    for (name, tensor) in model.tensors() {
+        npz.add(&name, tensor)?;
     }
     npz.finish()
 }
@@ -34,28 +34,24 @@ fn onnx(model: &Model) -> OnnxModel {
     let mut graph = Graph { name: "lockstep".to_owned(), ..Graph::default() };
     graph.input.push(matrix("pixels", model.shape.pixels()));
     graph.output.push(matrix("probabilities", model.classes.len()));
-    graph.append("Mul", [("scale".to_owned(), vec![], vec![scale])]);
-    graph.append("Add", [("offset".to_owned(), vec![], vec![offset])]);
-    for (index, (weights, biases)) in model.layers().into_iter().enumerate() {
-        if index > 0 {
-            let activation = match functions.activation {
-                Activation::Relu => "Relu",
-                Activation::Sigmoid => "Sigmoid",
-                Activation::Tanh => "Tanh",
-            };
-            graph.append(activation, []);
+    graph.append("Mul", [constant("scale".to_owned(), aview0(&scale).into_dyn())]);
+    graph.append("Add", [constant("offset".to_owned(), aview0(&offset).into_dyn())]);
+    let mut tensors = model.tensors().into_iter();
+    for layer in model.network.layers() {
+        match layer {
+            Layer::Dense(_) => {
+                let (name, weights) = tensors.next().expect("a dense layer has weights");
+                graph.append("MatMul", [constant(format!("{name}_t"), weights.t())]);
+                let (name, biases) = tensors.next().expect("a dense layer has biases");
+                graph.append("Add", [constant(name, biases)]);
+            }
+            Layer::Activation(layer) => match layer.function {
+                Activation::Relu => graph.append("Relu", []),
+                Activation::Sigmoid => graph.append("Sigmoid", []),
+                Activation::Tanh => graph.append("Tanh", []),
+            },
+            Layer::Dropout(_) => {}
         }
-        let columns = weights.t();
-        graph.append(
-            "MatMul",
-            [(
-                format!("layers.{index}.weight_t"),
-                columns.shape().to_vec(),
-                columns.iter().copied().collect(),
-            )],
-        );
-        graph
-            .append("Add", [(format!("layers.{index}.bias"), vec![biases.len()], biases.to_vec())]);
     }
     graph.append(if functions.output == Output::Softmax { "Softmax" } else { "Sigmoid" }, []);
     graph.node.last_mut().into_iter().for_each(|last| last.output = "probabilities".to_owned());
@@ -70,6 +66,12 @@ fn onnx(model: &Model) -> OnnxModel {
     }
 }
 
+fn constant(name: String, array: ArrayViewD<f32>) -> Tensor {
+    let dims = array.shape().iter().map(|&size| size as u64).collect();
+    let raw_data = bytemuck::cast_slice(&array.iter().copied().collect::<Vec<_>>()).to_vec();
+    Tensor { dims, data_type: FLOAT, name, raw_data }
+}
+
 /// Floats with any number of rows.
 fn matrix(name: &str, columns: usize) -> Value {
     let rows = Dimension { dim_value: None, dim_param: Some("N".to_owned()) };
@@ -79,24 +81,12 @@ fn matrix(name: &str, columns: usize) -> Value {
 }
 
 impl Graph {
-    /// Applies an operator to the last result and to constants: a name, sizes and values each.
-    fn append<const N: usize>(
-        &mut self,
-        operator: &str,
-        constants: [(String, Vec<usize>, Vec<f32>); N],
-    ) {
+    /// Applies an operator to the last result and to constants.
+    fn append<const N: usize>(&mut self, operator: &str, constants: [Tensor; N]) {
         let mut input =
             vec![self.node.last().map_or("pixels".to_owned(), |last| last.output.clone())];
-        for (name, sizes, values) in constants {
-            input.push(name.clone());
-            let dims = sizes.into_iter().map(|size| size as u64).collect();
-            self.initializer.push(Tensor {
-                dims,
-                data_type: FLOAT,
-                name,
-                raw_data: bytemuck::cast_slice(&values).to_vec(),
-            });
-        }
+        input.extend(constants.iter().map(|constant| constant.name.clone()));
+        self.initializer.extend(constants);
         let output = format!("{}_{}", operator.to_lowercase(), self.node.len());
         self.node.push(Node { input, output, op_type: operator.to_owned() });
     }

@@ -303,7 +303,8 @@ fn picture_folders_match_classes_by_name_and_skip_what_is_hidden() {
     }
     let source = Source::new(folder.path());
     assert_eq!(source.read(Split::Train).unwrap(), clean);
-    assert_eq!(source.read(Split::Test).unwrap().labels_among(clean.names()).unwrap(), [7, 2]);
+    let test = source.read(Split::Test).unwrap().with_names(clean.names().to_vec()).unwrap();
+    assert_eq!(test.labels(), [7, 2]);
     assert_eq!(Source::new(top.join("Training")).read(Split::Train).unwrap(), clean);
 
     image::GrayImage::new(5, 5).save(top.join("Training/3/small.png")).unwrap();

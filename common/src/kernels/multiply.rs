@@ -1,11 +1,11 @@
 //! The one matrix product behind the forward pass, the deltas and the gradients.
 //!
-//! For each row of the left operand it walks a mask of non-zeros, broadcasts the value, and
-//! multiply-adds one row of the right operand, which is small enough for the first-level cache.
+//! For each row of the left operand it *walks* the mask of non-zeros: it multiplies each marked
+//! value by one row of the right operand, which is small enough for the first-level cache.
 //!
 //! A few rows can walk the union of their masks together. That multiplies some zeros, which changes
-//! no bit, but it shares the loads and keeps more sums in flight. It pays for narrow outputs, for
-//! dense operands, and for neighbouring pixels, which tend to be lit together.
+//! no bit, but it shares the loads and gives the processor more independent sums. It pays for
+//! narrow outputs, for dense operands, and for neighbouring pixels, whose masks tend to be alike.
 
 #![allow(unsafe_code)]
 
@@ -13,8 +13,12 @@ use std::ops::Range;
 
 use fearless_simd::{Simd, SimdBase, SimdFloat, dispatch, f32x16};
 
-use super::{Kernels, MASK_BITS, load, prefetch, store};
+use super::masks::MASK_BITS;
+use super::simd::{Kernels, load, prefetch, store};
 use crate::tensor::Line;
+
+/// The widest output of one product: what fits in AVX2's registers beside the broadcast value.
+pub const PANEL_LINES: usize = 7;
 
 /// Starting and ending a walk costs about as much as this many steps of it. Mostly that is the
 /// loop's exit, which cannot be predicted.
@@ -27,9 +31,9 @@ pub struct Product<'a> {
     /// (depth, width), with rows `right_stride` lines apart.
     pub right: &'a [Line],
     pub right_stride: usize,
-    /// The next product's `right`, to be fetched meanwhile. Empty if all is in a near cache.
+    /// The next product's `right`, to be prefetched. Empty if the operands fit in the cache.
     pub next_right: &'a [Line],
-    /// In lines, at most [`super::PANEL_LINES`].
+    /// In lines, at most [`PANEL_LINES`].
     pub width: usize,
     pub start: Start<'a>,
     /// Any number of (rows, width) matrices without gaps.
@@ -62,8 +66,8 @@ pub enum Start<'a> {
 
 impl Kernels {
     pub(crate) fn multiply(self, mut product: Product) {
-        // The rows that walk together fill the pipelines: with 8 lines of sums where a line is one
-        // register, and else with 4.
+        // Enough rows walk together to keep the multiply-add units busy. That takes 8 lines of sums
+        // where one register holds a whole line, and 4 lines elsewhere.
         match product.width {
             1 => self.multiply_lines::<1, 8, 4>(&mut product),
             2 => self.multiply_lines::<2, 4, 2>(&mut product),
@@ -76,13 +80,13 @@ impl Kernels {
         }
     }
 
-    fn multiply_lines<const WIDTH: usize, const MANY: usize, const FEW: usize>(
+    fn multiply_lines<const WIDTH: usize, const AVX512_ROWS: usize, const OTHER_ROWS: usize>(
         self,
         product: &mut Product,
     ) {
-        let grouped = dispatch!(self.0, simd => match has_line_registers(simd) {
-            true => walk_together::<_, WIDTH, MANY>(simd, product, 8),
-            false => walk_together::<_, WIDTH, FEW>(simd, product, 4),
+        let grouped = dispatch!(self.0, simd => match register_holds_a_line(simd) {
+            true => walk_together::<_, WIDTH, AVX512_ROWS>(simd, product, 8),
+            false => walk_together::<_, WIDTH, OTHER_ROWS>(simd, product, 4),
         });
         let rest = grouped..product.left.masks.len();
         if !rest.is_empty() {
@@ -91,7 +95,7 @@ impl Kernels {
     }
 }
 
-fn has_line_registers<S: Simd>(_: S) -> bool {
+fn register_holds_a_line<S: Simd>(_: S) -> bool {
     size_of::<S::f32s>() == Line::BYTES
 }
 
@@ -103,8 +107,8 @@ fn walk_together<S: Simd, const WIDTH: usize, const ROWS: usize>(
     lines_in_flight: usize,
 ) -> usize {
     let (groups, _) = product.left.masks.as_chunks::<ROWS>();
-    let in_depth = product.left.in_depth();
-    let steps = |mask: u64| (mask & in_depth).count_ones() as usize;
+    let depth_mask = product.left.depth_mask();
+    let steps = |mask: u64| (mask & depth_mask).count_ones() as usize;
     let is_cheaper = || {
         let alone: usize = groups.as_flattened().iter().map(|&mask| steps(mask) + WALK_COST).sum();
         let together: usize = groups.iter().map(|masks| steps(union(masks))).sum();
@@ -144,7 +148,7 @@ fn walk_strided<S: Simd, const WIDTH: usize, const ROWS: usize, const TRANSPOSED
 ) {
     let Product { left, right, right_stride, next_right, start, addends, out_stride, .. } =
         *product;
-    let (out, in_depth) = (&mut *product.out, left.in_depth());
+    let (out, depth_mask) = (&mut *product.out, left.depth_mask());
     if !rows.is_empty() && left.depth > 0 {
         let last = left.depth - 1;
         assert!((rows.end - 1) * row_stride + last * column_stride < left.values.len());
@@ -164,11 +168,11 @@ fn walk_strided<S: Simd, const WIDTH: usize, const ROWS: usize, const TRANSPOSED
             }
         }
 
-        // The hardware cannot foresee a walk.
+        // The rows that we read depend on the mask, so the hardware prefetcher misses them.
         if !next_right.is_empty() {
             for row in top..top + ROWS {
                 if TRANSPOSED {
-                    // Each 16 rows fetch the 64 lines that hold the next 16.
+                    // Each row prefetches 4 of the 64 lines that hold the next 16 rows.
                     let next = left.values.as_ptr().wrapping_add(row + Line::FLOATS);
                     let columns = row % Line::FLOATS * 4..;
                     columns.take(4).for_each(|k| prefetch(next.wrapping_add(k * column_stride)));
@@ -181,7 +185,7 @@ fn walk_strided<S: Simd, const WIDTH: usize, const ROWS: usize, const TRANSPOSED
         }
 
         let values = left.values.as_ptr().wrapping_add(top * row_stride);
-        let mut mask = union(masks) & in_depth;
+        let mut mask = union(masks) & depth_mask;
         while mask != 0 {
             let k = mask.trailing_zeros() as usize;
             mask &= mask - 1;
@@ -218,7 +222,7 @@ fn walk_strided<S: Simd, const WIDTH: usize, const ROWS: usize, const TRANSPOSED
 
 impl Sparse<'_> {
     #[inline(always)]
-    fn in_depth(&self) -> u64 {
+    fn depth_mask(&self) -> u64 {
         assert!(self.depth <= MASK_BITS);
         u64::MAX.unbounded_shr((MASK_BITS - self.depth) as u32)
     }
@@ -232,7 +236,6 @@ fn union(masks: &[u64]) -> u64 {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::kernels::PANEL_LINES;
     use crate::random::{Purpose, Random};
     use crate::tensor::floats;
 
@@ -263,16 +266,14 @@ mod tests {
                     let addend = |index| floats(&addends)[(index * rows + row) * columns + column];
                     chain + addend(0) + addend(1)
                 };
-                for kernels in Kernels::available() {
+                let transposed: Vec<f32> =
+                    (0..64 * rows).map(|index| left[index % rows * 64 + index / rows]).collect();
+                let layouts = [(&left, 64, false), (&transposed, rows, true)];
+                let cases = Kernels::available().into_iter().flat_map(|k| layouts.map(|l| (k, l)));
+                for (kernels, (values, stride, is_transposed)) in cases {
                     let mut out = vec![Line([f32::NAN; 16]); rows * (width + 1)];
                     kernels.multiply(Product {
-                        left: Sparse {
-                            masks: &masks,
-                            depth,
-                            values: &left,
-                            stride: 64,
-                            is_transposed: false,
-                        },
+                        left: Sparse { masks: &masks, depth, values, stride, is_transposed },
                         right: &right,
                         right_stride: 9,
                         next_right: &right,
@@ -285,7 +286,8 @@ mod tests {
                     for (row, out) in out.chunks(width + 1).enumerate() {
                         let (inside, outside) = floats(out).split_at(columns);
                         let expected: Vec<f32> = (0..columns).map(|c| expected(row, c)).collect();
-                        assert_eq!(inside, expected, "{kernels:?} {rows}x{depth}x{width}");
+                        let case = format!("{rows}x{depth}x{width}, transposed: {is_transposed}");
+                        assert_eq!(inside, expected, "{kernels:?} {case}");
                         assert!(outside.iter().all(|value| value.is_nan()));
                     }
                 }

@@ -2,7 +2,7 @@
 
 use fearless_simd::{SimdBase, dispatch, f32x4};
 
-use super::Kernels;
+use super::simd::Kernels;
 use crate::tensor::Line;
 
 impl Kernels {

@@ -103,13 +103,13 @@ pub(super) async fn weights(
     Path(id): Path<String>,
 ) -> Answer<Json<Value>> {
     let answer = service.with_model(id, |model| {
-        let (weights, _) = model.layers()[0];
+        let (_, weights) = &model.tensors()[0];
         let images = weights.outer_iter().take(UNITS.min(fitting(&model))).map(|unit| {
             let largest = unit.fold(f32::MIN_POSITIVE, |largest, weight| largest.max(weight.abs()));
             let bytes = unit.iter().map(|weight| (128.5 + 127.0 * (weight / largest)) as u8);
             BASE64_STANDARD.encode(bytes.collect::<Vec<_>>())
         });
-        Ok(json!({"shape": model.shape, "units": weights.nrows(), "images": images.collect::<Vec<_>>()}))
+        Ok(json!({"shape": model.shape, "units": weights.shape()[0], "images": images.collect::<Vec<_>>()}))
     });
     Ok(Json(answer.await??))
 }

@@ -32,7 +32,7 @@ pub use cluster::{Cluster, Event, RunId};
 pub use ledger::{Checkpoint, Epoch, Notice, SaveError, Scores};
 pub use memory::{MemoryNeeds, check_fits};
 pub use record::{Member, Outcome, Progress, Record, Submission, Ticket, Wish};
-pub use team::Spread;
+pub use team::{Spread, is_worth_splitting};
 pub use worker::{OVER_GRPC, Profile, WorkerId};
 
 use ledger::Ledger;

@@ -79,7 +79,7 @@ impl Machine {
             return Ok(());
         }
 
-        self.sums.push(Sum { node, loss: sum.loss, gradient });
+        self.sums.push(Sum { node, loss: sum.loss, values: gradient });
         if self.sums.iter().map(|sum| sum.node.count()).sum::<u32>() == plan.shards() {
             let steps = plan.round(sum.step).count() as u64;
             let samples = plan.round_samples(sum.step, Node::root(plan.shards())) as u64;

@@ -60,6 +60,13 @@ struct Trial {
     has_begun: bool,
 }
 
+/// A first guess at whether two workers would finish a round sooner than one. They must save more
+/// than a round trip costs, and more than it costs to move the parameters.
+pub fn is_worth_splitting(plan: &Plan) -> bool {
+    let samples = plan.most_round_samples();
+    plan.shards() > 1 && samples >= 256 && samples * plan.network.parameters() >= 50_000_000
+}
+
 impl Team {
     pub fn new(settings: &Settings, plan: &Plan) -> Self {
         let (spread, shards) = (settings.spread, plan.shards() as usize);
@@ -70,7 +77,7 @@ impl Team {
             ranking: Vec::new(),
             size: match spread {
                 Spread::Auto => {
-                    1 + usize::from(plan.is_worth_splitting() && !settings.workers_overlap)
+                    1 + usize::from(is_worth_splitting(plan) && !settings.workers_overlap)
                 }
                 Spread::All => shards,
             },

@@ -47,7 +47,7 @@ fn planted_bugs_are_caught() {
     let mistakes_one_sum_for_another_after_a_loss: fn(&mut Cluster) = |cluster| {
         for machine in cluster.machines.values_mut().filter(|_| !cluster.departed.is_empty()) {
             if let [first, second] = &mut machine.sums[..] {
-                second.gradient = first.gradient.clone();
+                second.values = first.values.clone();
             }
         }
     };

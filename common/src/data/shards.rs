@@ -1,15 +1,14 @@
 //! The shards that a trainer holds, and the order in which an epoch takes their samples.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::sync::Arc;
 
-use crate::data::Dataset;
-use crate::plan::Plan;
+use super::dataset::Dataset;
 use crate::random::{Purpose, Random};
-use crate::tree::Node;
 
 #[derive(Default)]
-pub(crate) struct Shards(BTreeMap<u32, Shard>);
+pub struct ShuffledShards(BTreeMap<u32, Shard>);
 
 struct Shard {
     data: Arc<Dataset>,
@@ -18,26 +17,24 @@ struct Shard {
     order: Vec<u32>,
 }
 
-impl Shards {
-    pub fn hold(&mut self, plan: &Plan, shards: BTreeMap<u32, Arc<Dataset>>) {
+impl ShuffledShards {
+    /// Keeps exactly these shards. One that is already held keeps its order.
+    pub fn hold(&mut self, shards: BTreeMap<u32, Arc<Dataset>>) {
         self.0.retain(|number, _| shards.contains_key(number));
         for (number, data) in shards {
-            assert_eq!(data.len(), plan.shard_samples(number));
-            self.0.entry(number).or_insert(Shard { data, epoch: None, order: Vec::new() });
+            let unshuffled =
+                || Shard { order: (0..data.len() as u32).collect(), epoch: None, data };
+            self.0.entry(number).or_insert_with(unshuffled);
         }
     }
 
-    /// Puts a node's shards in the order of an epoch, which is counted from 0.
-    pub fn shuffle(&mut self, plan: &Plan, epoch: u64, node: Node) {
-        for (&number, shard) in self.0.range_mut(node.shards()) {
+    /// Puts these shards in the order of an epoch, which is counted from 0.
+    pub fn shuffle(&mut self, shards: Range<u32>, seed: u64, epoch: u64) {
+        for (&number, shard) in self.0.range_mut(shards) {
             if shard.epoch.replace(epoch) != Some(epoch) {
                 shard.order.clear();
                 shard.order.extend(0..shard.data.len() as u32);
-                if plan.recipe.shuffle {
-                    let seed = plan.recipe.seed;
-                    Random::new(seed, Purpose::Shuffle, epoch, number.into())
-                        .shuffle(&mut shard.order);
-                }
+                Random::new(seed, Purpose::Shuffle, epoch, number.into()).shuffle(&mut shard.order);
             }
         }
     }

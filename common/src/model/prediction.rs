@@ -1,16 +1,16 @@
-//! Classifies a data set and counts the results.
+//! Runs a network forward over a data set, to predict classes or to count the right answers.
 
 use anyhow::Result;
 use rayon::prelude::*;
 
-use crate::data::Dataset;
+use super::file::Model;
+use super::network::Network;
+use crate::data::dataset::Dataset;
 use crate::kernels::{Kernels, MASK_BITS};
-use crate::model::Model;
-use crate::network::Network;
-use crate::passes::{self, BLOCKS_TOGETHER, Block};
+use crate::layers::block::{BLOCKS_TOGETHER, Block};
 use crate::tensor::{Line, floats};
 
-/// It keeps no confusion matrix, whose size would be the square of the number of classes.
+/// The score on a data set. It lists the mistakes, since a confusion matrix could be far larger.
 pub struct Evaluation {
     /// For each class, how many of its samples were recognized.
     pub correct_by_class: Vec<u64>,
@@ -60,8 +60,8 @@ impl Model {
     pub fn evaluate(&self, kernels: Kernels, data: &Dataset) -> Result<Evaluation> {
         self.check()?;
         self.check_shape(data.shape())?;
-        let labels = data.labels_among(&self.classes)?;
-        Ok(count(kernels, &self.network, &self.network.pack(&self.parameters), data, &labels))
+        let data = data.clone().with_names(self.classes.clone())?;
+        Ok(evaluate(kernels, &self.network, &self.network.pack(&self.parameters), &data))
     }
 
     pub fn predict(&self, kernels: Kernels, data: &Dataset) -> Result<Vec<Prediction>> {
@@ -70,8 +70,8 @@ impl Model {
         let (network, classes) = (&self.network, self.classes.len());
         Ok(map_logits(kernels, network, &network.pack(&self.parameters), data, |logits| {
             let mut outputs = logits.to_vec();
-            kernels.output(network.functions.output, logits, classes, &mut outputs);
-            let class = first_highest(&floats(logits)[..classes]);
+            network.functions.output.forward(kernels, logits, classes, &mut outputs);
+            let class = argmax(&floats(logits)[..classes]);
             Prediction { class, probabilities: floats(&outputs)[..classes].to_vec() }
         }))
     }
@@ -84,23 +84,12 @@ pub fn evaluate(
     parameters: &[Line],
     data: &Dataset,
 ) -> Evaluation {
-    count(kernels, network, parameters, data, data.labels())
-}
-
-fn count(
-    kernels: Kernels,
-    network: &Network,
-    parameters: &[Line],
-    data: &Dataset,
-    labels: &[u16],
-) -> Evaluation {
-    let classes = network.layers[network.layers.len() - 1].outputs;
-    let predict = |logits: &[Line]| first_highest(&floats(logits)[..classes]);
+    let classes = network.widths().pop().expect("a network has outputs");
+    let predict = |logits: &[Line]| argmax(&floats(logits)[..classes]);
     let (mut correct_by_class, mut mistakes) = (vec![0; classes], Vec::new());
-    for (sample, predicted) in
-        map_logits(kernels, network, parameters, data, predict).into_iter().enumerate()
-    {
-        let label = usize::from(labels[sample]);
+    let predictions = map_logits(kernels, network, parameters, data, predict);
+    for (sample, predicted) in predictions.into_iter().enumerate() {
+        let label = usize::from(data.labels()[sample]);
         match label == predicted {
             true => correct_by_class[label] += 1,
             false => mistakes.push([sample, label, predicted]),
@@ -109,7 +98,7 @@ fn count(
     Evaluation { correct_by_class, mistakes }
 }
 
-/// Runs on the current rayon pool.
+/// Returns `function` of each sample's logits. It runs on the current rayon pool.
 fn map_logits<T: Clone + Default + Send>(
     kernels: Kernels,
     network: &Network,
@@ -117,26 +106,24 @@ fn map_logits<T: Clone + Default + Send>(
     data: &Dataset,
     function: impl Fn(&[Line]) -> T + Sync,
 ) -> Vec<T> {
-    let chunk_rows = BLOCKS_TOGETHER * MASK_BITS;
-    // One run of samples per thread, so that each makes its blocks once.
-    let run_rows = data.len().div_ceil(rayon::current_num_threads()).max(chunk_rows);
+    let (chunk_rows, widths) = (BLOCKS_TOGETHER * MASK_BITS, network.widths());
+    // Each thread takes one stretch of samples, so that it allocates its blocks once.
+    let thread_rows = data.len().div_ceil(rayon::current_num_threads()).max(chunk_rows);
     let mut predictions = vec![T::default(); data.len()];
-    predictions.par_chunks_mut(run_rows).enumerate().for_each(|(run, predictions)| {
-        let mut blocks: Vec<_> =
-            (0..BLOCKS_TOGETHER).map(|_| Block::new(network, MASK_BITS)).collect();
-        let mut next = run * run_rows;
+    predictions.par_chunks_mut(thread_rows).enumerate().for_each(|(thread, predictions)| {
+        let mut blocks = [(); BLOCKS_TOGETHER].map(|()| Block::new(&widths, MASK_BITS));
+        let (pixel_map, mut next) = (network.functions.pixel_map(), thread * thread_rows);
         for predictions in predictions.chunks_mut(chunk_rows) {
             let blocks = &mut blocks[..predictions.len().div_ceil(MASK_BITS)];
             for (block, rows) in blocks.iter_mut().zip(predictions.chunks(MASK_BITS)) {
                 block.fill(kernels, rows.len(), |row, inputs| {
-                    data.write_inputs(kernels, network.functions.pixel_map(), next + row, inputs);
-                    data.labels()[next + row]
+                    pixel_map.write_inputs(kernels, data.image(next + row), inputs);
                 });
                 next += rows.len();
             }
-            passes::forward(kernels, network, parameters, blocks);
+            network.layers().iter().for_each(|layer| layer.forward(kernels, parameters, blocks));
             for (index, prediction) in predictions.iter_mut().enumerate() {
-                let logits = &blocks[index / MASK_BITS].activations[network.layers.len()];
+                let logits = &blocks[index / MASK_BITS].activations[widths.len() - 1];
                 *prediction = function(logits.row(index % MASK_BITS));
             }
         }
@@ -144,6 +131,7 @@ fn map_logits<T: Clone + Default + Send>(
     predictions
 }
 
-fn first_highest(scores: &[f32]) -> usize {
+/// Of equal scores the first wins.
+fn argmax(scores: &[f32]) -> usize {
     (0..scores.len()).fold(0, |best, index| if scores[index] > scores[best] { index } else { best })
 }

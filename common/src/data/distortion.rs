@@ -4,23 +4,28 @@ use std::cell::RefCell;
 
 use fearless_simd::{Select, Simd, SimdBase, SimdFloat, SimdInt, dispatch, f32x16, i32x16};
 
-use crate::data::{PixelMap, Shape};
+use super::image::{PixelMap, Shape};
 use crate::kernels::{Kernels, load, store};
 use crate::random::Random;
-use crate::recipe::Recipe;
 use crate::tensor::{Line, floats, floats_mut};
 
-/// The amounts of a recipe's distortion.
-pub(crate) struct Augmenter {
+/// The most that an image is distorted by. The fields are the recipe's keys of the same names.
+#[derive(Clone, Copy, Default)]
+pub struct Distortion {
+    pub rotation: f64,
+    pub scale: f64,
+    pub stretch: f64,
+    pub slant: f64,
+    pub shift: f64,
+    pub elastic_alpha: f64,
+    pub elastic_sigma: f64,
+}
+
+pub struct Distorter {
+    amounts: Distortion,
     shape: Shape,
     map: PixelMap,
-    rotation_radians: f32,
-    scale: f32,
-    stretch: f32,
-    slant: f32,
-    shift: f32,
-    elastic_alpha: f32,
-    /// How much each row, and each column, of noise moves each row, and each column, of pixels.
+    /// How much each row (or column) of elastic noise moves each row (or column) of pixels.
     row_weights: Vec<Vec<Line>>,
     column_weights: Vec<Vec<Line>>,
 }
@@ -30,11 +35,11 @@ pub(crate) struct Augmenter {
 struct Scratch {
     /// The image with a blank border: one pixel before each side and two after.
     bordered: Vec<u8>,
-    /// For each bordered pixel, itself and its neighbours right, below and below right.
+    /// A quad packs a bordered pixel and its neighbours right, below and below right into one word.
     quads: Vec<i32>,
     /// For both axes, each row of noise smoothed along the row.
     noise: Vec<[Line; 2]>,
-    /// The index of the quad to sample, and that quad.
+    /// The index of the quad that each pixel is sampled from, and a copy of that quad.
     sources: Vec<[i32; Line::FLOATS]>,
     sampled: Vec<[i32; Line::FLOATS]>,
     /// Where in its quad each pixel is sampled, on both axes.
@@ -42,37 +47,21 @@ struct Scratch {
     pixels: Vec<Line>,
 }
 
-impl Augmenter {
-    /// `None` if the recipe distorts nothing.
-    pub fn new(recipe: &Recipe, shape: Shape, map: PixelMap) -> Option<Self> {
-        let Recipe { rotation, scale, stretch, slant, shift, elastic_alpha, .. } = *recipe;
-        let amounts = [rotation, scale, stretch, slant, shift, elastic_alpha];
-        let weights = |pixels| match recipe.elastic_alpha > 0.0 {
-            true => smoothing_weights(pixels, recipe.elastic_sigma),
+impl Distorter {
+    /// `None` if the amounts distort nothing.
+    pub fn new(amounts: Distortion, shape: Shape, map: PixelMap) -> Option<Self> {
+        let Distortion { rotation, scale, stretch, slant, shift, elastic_alpha, .. } = amounts;
+        let weights = |pixels| match elastic_alpha > 0.0 {
+            true => smoothing_weights(pixels, amounts.elastic_sigma),
             false => Vec::new(),
         };
-        amounts.iter().any(|&amount| amount > 0.0).then(|| Self {
-            shape,
-            map,
-            rotation_radians: (rotation * std::f64::consts::PI / 180.0) as f32,
-            scale: scale as f32,
-            stretch: stretch as f32,
-            slant: slant as f32,
-            shift: shift as f32,
-            elastic_alpha: elastic_alpha as f32,
-            row_weights: weights(shape.height),
-            column_weights: weights(shape.width),
-        })
+        let (row_weights, column_weights) = (weights(shape.height), weights(shape.width));
+        let distorts = [rotation, scale, stretch, slant, shift, elastic_alpha] != [0.0; 6];
+        distorts.then_some(Self { amounts, shape, map, row_weights, column_weights })
     }
 
     /// Writes the distorted image as a network's inputs.
-    pub(crate) fn write_inputs(
-        &self,
-        kernels: Kernels,
-        image: &[u8],
-        mut random: Random,
-        out: &mut [Line],
-    ) {
+    pub fn distort(&self, kernels: Kernels, image: &[u8], mut random: Random, out: &mut [Line]) {
         thread_local!(static SCRATCH: RefCell<Scratch> = RefCell::default());
         SCRATCH.with_borrow_mut(|scratch| {
             dispatch!(kernels.0, simd => {
@@ -92,13 +81,13 @@ impl Augmenter {
 
     #[inline(always)]
     fn draw_noise<S: Simd>(&self, simd: S, random: &mut Random, scratch: &mut Scratch) {
-        let row_lines = Line::count(self.shape.width);
+        let (row_lines, alpha) = (Line::count(self.shape.width), self.amounts.elastic_alpha as f32);
         scratch.noise.clear();
         scratch.noise.resize(self.row_weights.len() * row_lines, [Line::ZERO; 2]);
         for row in scratch.noise.chunks_mut(row_lines) {
             for weights in &self.column_weights {
                 for axis in 0..2 {
-                    let value = random.symmetric(self.elastic_alpha);
+                    let value = random.symmetric(alpha);
                     for (sums, weight) in row.iter_mut().zip(weights) {
                         sums[axis] = store(load(simd, &sums[axis]) + load(simd, weight) * value);
                     }
@@ -110,12 +99,13 @@ impl Augmenter {
     /// Finds where in the bordered image each pixel of the result comes from.
     #[inline(always)]
     fn locate_sources<S: Simd>(&self, simd: S, random: &mut Random, scratch: &mut Scratch) {
-        let (sin, cos) = libm::sincosf(random.symmetric(self.rotation_radians));
-        let zoom = 1.0 + random.symmetric(self.scale);
+        let Distortion { rotation, scale, stretch, slant, shift, .. } = self.amounts;
+        let mut draw = |amount: f64| random.symmetric(amount as f32);
+        let (sin, cos) = libm::sincosf(draw(rotation * std::f64::consts::PI / 180.0));
+        let zoom = 1.0 + draw(scale);
         let (sin, cos) = (sin / zoom, cos / zoom);
-        let shift = [random.symmetric(self.shift), random.symmetric(self.shift)];
-        let (widening, slant) =
-            (1.0 + random.symmetric(self.stretch), random.symmetric(self.slant));
+        let (shift, widening, slant) =
+            ([draw(shift), draw(shift)], 1.0 + draw(stretch), draw(slant));
         // How far the source moves, on both axes, for one pixel to the right and for one down.
         let by_right = [cos / widening, -sin / widening];
         let by_down = [sin + cos * slant, cos - sin * slant];
@@ -184,7 +174,7 @@ impl Augmenter {
 /// The Gaussian weights by which each point of noise reaches the pixels of one axis.
 ///
 /// Elastic distortion smooths uniform noise at every pixel. Smoothing leaves no detail finer than
-/// `sigma`, so fewer points, scaled to the same variance, give the same kind of field far sooner.
+/// `sigma`, so fewer points, scaled to the same variance, give a similar field with less work.
 fn smoothing_weights(pixels: usize, sigma: f64) -> Vec<Vec<Line>> {
     let points = (libm::ceil(pixels as f64 / (0.8 * sigma)) as usize).clamp(1, pixels.min(1024));
     let spacing = pixels as f64 / points as f64;
@@ -202,15 +192,12 @@ fn smoothing_weights(pixels: usize, sigma: f64) -> Vec<Vec<Line>> {
     (0..points).map(weights).collect()
 }
 
-/// Copies one channel, where the channels of a pixel may lie side by side.
+/// Copies every `from_step`th value to every `to_step`th place: one channel of an image.
 #[inline(always)]
 fn copy_every<T: Copy>(to: &mut [T], to_step: usize, from: &[T], from_step: usize) {
     match (to_step, from_step) {
         (1, 1) => to.copy_from_slice(from),
-        _ => to
-            .iter_mut()
-            .step_by(to_step)
-            .zip(from.iter().step_by(from_step))
+        _ => std::iter::zip(to.iter_mut().step_by(to_step), from.iter().step_by(from_step))
             .for_each(|(to, from)| *to = *from),
     }
 }
@@ -233,24 +220,24 @@ mod tests {
 
     const SHAPE: Shape = Shape::grey(41, 45);
 
-    /// Where a dot 10 pixels right of the centre lands, from the centre, in 500 draws.
-    fn landings(recipe: &str) -> Vec<(f32, f32)> {
-        landings_of(recipe, (10, 0))
+    fn none() -> Distortion {
+        Distortion::default()
     }
 
-    fn landings_of(recipe: &str, (right, down): (usize, usize)) -> Vec<(f32, f32)> {
-        let augmenter = Augmenter::new(
-            &Recipe::parse(recipe, &[]).unwrap(),
-            SHAPE,
-            PixelMap { scale: 1.0, offset: 0.0 },
-        )
-        .unwrap();
+    /// Where a dot 10 pixels right of the centre lands, from the centre, in 500 draws.
+    fn landings(amounts: Distortion) -> Vec<(f32, f32)> {
+        landings_of(amounts, (10, 0))
+    }
+
+    fn landings_of(amounts: Distortion, (right, down): (usize, usize)) -> Vec<(f32, f32)> {
+        let distorter =
+            Distorter::new(amounts, SHAPE, PixelMap { scale: 1.0, offset: 0.0 }).unwrap();
         let mut image = vec![0; SHAPE.pixels()];
         image[(20 + down) * 45 + 22 + right] = 255;
         let land = |draw| {
             let mut out = vec![Line::ZERO; Line::count(SHAPE.pixels())];
             let random = Random::new(0, Purpose::Testing, 0, draw);
-            augmenter.write_inputs(Kernels::vector(), &image, random, &mut out);
+            distorter.distort(Kernels::vector(), &image, random, &mut out);
             let mean = |place: &dyn Fn(usize) -> usize| {
                 let pixels = floats(&out).iter().enumerate();
                 pixels.map(|(i, v)| place(i) as f32 * v).sum::<f32>()
@@ -270,24 +257,41 @@ mod tests {
 
     #[test]
     fn each_amount_means_what_the_manual_says() {
-        let shifted = landings("shift = 3");
+        let shifted = landings(Distortion { shift: 3.0, ..none() });
         assert_spans(shifted.iter().map(|dot| dot.0), 7.0, 13.0);
         assert_spans(shifted.iter().map(|dot| dot.1), -3.0, 3.0);
-        assert_spans(landings("scale = 0.2").iter().map(|dot| dot.0), 8.0, 12.0);
-        assert_spans(landings("stretch = 0.2").iter().map(|dot| dot.0), 8.0, 12.0);
-        assert_spans(landings_of("slant = 0.3", (0, 10)).iter().map(|dot| dot.0), -3.0, 3.0);
+        assert_spans(
+            landings(Distortion { scale: 0.2, ..none() }).iter().map(|dot| dot.0),
+            8.0,
+            12.0,
+        );
+        assert_spans(
+            landings(Distortion { stretch: 0.2, ..none() }).iter().map(|dot| dot.0),
+            8.0,
+            12.0,
+        );
+        assert_spans(
+            landings_of(Distortion { slant: 0.3, ..none() }, (0, 10)).iter().map(|dot| dot.0),
+            -3.0,
+            3.0,
+        );
         let degrees = |dot: &(f32, f32)| dot.1.atan2(dot.0).to_degrees();
-        assert_spans(landings("rotation = 30").iter().map(degrees), -30.0, 30.0);
+        assert_spans(
+            landings(Distortion { rotation: 30.0, ..none() }).iter().map(degrees),
+            -30.0,
+            30.0,
+        );
     }
 
     #[test]
     fn the_channels_of_a_colour_image_move_together() {
-        let recipe = Recipe::parse("rotation = 30\nelastic_alpha = 9", &[]).unwrap();
+        let amounts =
+            Distortion { rotation: 30.0, elastic_alpha: 9.0, elastic_sigma: 5.0, ..none() };
         let distort = |shape: Shape, image: &[u8]| {
-            let augmenter = Augmenter::new(&recipe, shape, PixelMap { scale: 1.0, offset: 0.0 });
+            let distorter = Distorter::new(amounts, shape, PixelMap { scale: 1.0, offset: 0.0 });
             let mut out = vec![Line::ZERO; Line::count(shape.pixels())];
             let random = Random::new(0, Purpose::Testing, 0, 0);
-            augmenter.unwrap().write_inputs(Kernels::vector(), image, random, &mut out);
+            distorter.unwrap().distort(Kernels::vector(), image, random, &mut out);
             floats(&out)[..shape.pixels()].to_vec()
         };
         let image: Vec<u8> = (0..3 * SHAPE.pixels()).map(|index| (index * 7) as u8).collect();
@@ -302,7 +306,7 @@ mod tests {
     fn elastic_distortion_is_as_strong_as_smoothed_noise_at_every_pixel() {
         let (alpha, sigma) = (30.0, 5.0);
         let expected = alpha / 3f32.sqrt() / (2.0 * sigma * std::f32::consts::PI.sqrt());
-        let dots = landings("elastic_alpha = 30\nelastic_sigma = 5");
+        let dots = landings(Distortion { elastic_alpha: 30.0, elastic_sigma: 5.0, ..none() });
         let squares = dots.iter().map(|dot| (dot.0 - 10.0).powi(2) + dot.1.powi(2));
         let deviation = (squares.sum::<f32>() / 1000.0).sqrt();
         assert!((deviation / expected - 1.0).abs() < 0.08, "{deviation} against {expected}");

@@ -1,21 +1,23 @@
-//! One recipe on one data set.
+//! A job: one recipe on one data set, with its id, its shards and its first state.
 
 use std::ops::Range;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use sha2::{Digest, Sha256};
 
-use crate::data::{Data, Dataset, all_names};
-use crate::evaluate::evaluate;
+use super::init::initial_parameters;
+use super::plan::Plan;
+use super::recipe::Recipe;
+use super::state::{Diverged, State};
+use super::trainer::Trainer;
+use crate::data::dataset::{Data, Dataset, all_names};
 use crate::kernels::Kernels;
 use crate::limits;
-use crate::model::{Model, hex};
-use crate::plan::Plan;
+use crate::model::file::Model;
+use crate::model::network::Network;
+use crate::model::prediction::evaluate;
 use crate::random::{Purpose, Random};
-use crate::recipe::Recipe;
-use crate::state::{Diverged, State};
 use crate::tensor::Line;
-use crate::trainer::Trainer;
 
 pub struct Job {
     /// The hash of the resolved recipe, the decoded data and any starting weights.
@@ -33,7 +35,7 @@ pub struct Job {
 impl Job {
     pub fn new(recipe: Recipe, data: Data, start: Option<Model>) -> Result<Self> {
         let job = Self::with_id(String::new(), recipe, data, start)?;
-        let id = identify(&job.plan.recipe, [&job.train, &job.test], job.start.as_ref());
+        let id = job_id(&job.plan.recipe, [&job.train, &job.test], job.start.as_ref());
         Ok(Self { id, ..job })
     }
 
@@ -41,19 +43,13 @@ impl Job {
     pub fn with_id(id: String, recipe: Recipe, data: Data, start: Option<Model>) -> Result<Self> {
         let (recipe, Data { train, test }) = (recipe.resolve()?, data);
         start.as_ref().map(Model::check).transpose()?;
-        let shape = train.shape();
-        ensure!(
-            test.shape() == shape,
-            "the training images are {shape}, but the test images are {}",
-            test.shape()
-        );
+        let (shape, other) = (train.shape(), test.shape());
+        ensure!(other == shape, "the training images are {shape}, but the test images are {other}");
         ensure!(train.has_labels(), "the training data has no labels");
         ensure!(test.has_labels(), "the test data has no labels");
-        ensure!(
-            train.labels().iter().any(|&label| label != train.labels()[0]),
-            "every training label is {:?}; at least two classes are needed",
-            train.names()[usize::from(train.labels()[0])]
-        );
+        let first = &train.names()[usize::from(train.labels()[0])];
+        let varies = train.labels().iter().any(|&label| label != train.labels()[0]);
+        ensure!(varies, "every training label is {first:?}; at least two classes are needed");
         let names = match &start {
             Some(start) => start.classes.clone(),
             None => {
@@ -78,10 +74,10 @@ impl Job {
             share if share < 1.0 => libm::round(share * train.len() as f64) as usize,
             count => count as usize,
         };
+        let count = train.len();
         ensure!(
-            held_out < train.len(),
-            "`validation` holds out {held_out} of {} samples, which leaves none to train on",
-            train.len()
+            held_out < count,
+            "`validation` holds out {held_out} of {count} samples, which leaves none to train on"
         );
         let held_out = deal.split_off(train.len() - held_out);
         let validation = (!held_out.is_empty())
@@ -89,35 +85,32 @@ impl Job {
 
         let plan = Plan::new(recipe, shape, classes, deal.len())?;
         if let Some(start) = &start {
-            let (expected, found) = (plan.network.widths(), start.network.widths());
             start.check_shape(shape)?;
+            let (widths, expected) = (start.network.widths(), &plan.recipe.hidden);
+            let hidden = &widths[1..widths.len() - 1];
             ensure!(
-                found == expected,
-                "the starting model has hidden = {:?}, but the recipe has hidden = {:?}",
-                &found[1..found.len() - 1],
-                plan.recipe.hidden
+                hidden == expected,
+                "the starting model has hidden = {hidden:?}, but the recipe has hidden = {expected:?}"
             );
-            ensure!(
-                start.network == plan.network,
-                "the starting model has {}; the recipe must have the same",
-                serde_json::json!(start.network.functions)
-            );
+            if start.network.functions != plan.network.functions {
+                let functions = serde_json::json!(start.network.functions);
+                bail!("the starting model has {functions}; the recipe must have the same");
+            }
         }
         Ok(Self { id, plan, test, validation, train, deal, start })
     }
 
-    /// What it was made of, besides its recipe.
+    /// The data and the starting model that it was made from.
     pub fn inputs(&self) -> (Data, Option<Model>) {
         (Data { train: self.train.clone(), test: self.test.clone() }, self.start.clone())
     }
 
-    /// Two jobs on the same images have the same shards if this is the same.
+    /// A hash of how samples are dealt to shards. Jobs on the same images can share shards by it.
     pub fn deal_id(&self) -> String {
-        let hasher = Sha256::new()
-            .chain_update(self.plan.shards().to_le_bytes())
-            .chain_update(bytemuck::cast_slice::<u16, u8>(self.train.labels()))
-            .chain_update(bytemuck::cast_slice::<u32, u8>(&self.deal));
-        hex(&hasher.finalize())
+        let mut hasher = Sha256::new_with_prefix(self.plan.shards().to_le_bytes());
+        hasher.update(bytemuck::cast_slice::<u16, u8>(self.train.labels()));
+        hasher.update(bytemuck::cast_slice::<u32, u8>(&self.deal));
+        format!("{:x}", hasher.finalize())
     }
 
     /// Some of a shard's samples, in the order in which they were dealt.
@@ -130,7 +123,7 @@ impl Job {
         let network = &self.plan.network;
         let mut values = match &self.start {
             Some(model) => network.pack(&model.parameters),
-            None => network.pack(&network.initialize(&self.plan.recipe)),
+            None => network.pack(&initial_parameters(network, &self.plan.recipe)),
         };
         values.resize(self.plan.state_lines(), Line::ZERO);
         State { step: 0, epoch_loss: 0.0, epoch_samples: 0, values: values.into() }
@@ -153,7 +146,7 @@ impl Job {
         Ok(state)
     }
 
-    /// On the samples that are trained on, without distortion or dropout.
+    /// The accuracy on the samples that are trained on, without distortion or dropout.
     pub fn train_accuracy(&self, kernels: Kernels, parameters: &[Line]) -> f64 {
         let correct = |data| evaluate(kernels, &self.plan.network, parameters, data).correct();
         let held_out = self.validation.as_ref().map_or(0, correct);
@@ -163,7 +156,8 @@ impl Job {
     pub fn model(&self, state: &State) -> Model {
         let Plan { network, shape, .. } = &self.plan;
         Model {
-            network: network.clone(),
+            // Without the dropout layers, which the model file does not record.
+            network: Network::new(&network.widths(), network.functions).expect("the plan is valid"),
             shape: *shape,
             classes: self.train.names().to_vec(),
             centred_digits: self.train.has_centred_digits(),
@@ -172,12 +166,11 @@ impl Job {
     }
 }
 
-fn identify(recipe: &Recipe, splits: [&Dataset; 2], start: Option<&Model>) -> String {
-    let mut hasher = Sha256::new();
-    hasher.update(recipe.identity());
+fn job_id(recipe: &Recipe, splits: [&Dataset; 2], start: Option<&Model>) -> String {
+    let mut hasher = Sha256::new_with_prefix(recipe.identity());
     for split in splits {
-        let sizes =
-            [split.len(), split.shape().height, split.shape().width, split.shape().channels];
+        let shape = split.shape();
+        let sizes = [split.len(), shape.height, shape.width, shape.channels];
         sizes.iter().for_each(|&size| hasher.update((size as u64).to_le_bytes()));
         hasher.update(split.images());
         hasher.update(bytemuck::cast_slice::<u16, u8>(split.labels()));
@@ -186,5 +179,5 @@ fn identify(recipe: &Recipe, splits: [&Dataset; 2], start: Option<&Model>) -> St
     if let Some(model) = start {
         hasher.update(bytemuck::cast_slice::<f32, u8>(&model.parameters));
     }
-    hex(&hasher.finalize()[..6])
+    format!("{:.12x}", hasher.finalize())
 }

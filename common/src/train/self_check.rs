@@ -2,7 +2,10 @@
 
 use anyhow::Result;
 
-use crate::{Data, Dataset, Job, Kernels, Recipe};
+use super::job::Job;
+use super::recipe::Recipe;
+use crate::data::dataset::{Data, Dataset};
+use crate::kernels::Kernels;
 
 /// Touches every kind of kernel, in about a millisecond.
 const RECIPE: &str = "
@@ -22,7 +25,7 @@ const RECIPE: &str = "
     elastic_sigma = 2
 ";
 
-/// The fingerprint that this process gets.
+/// Trains the known problem, and returns the fingerprint that this process gets.
 pub fn self_check(kernels: Kernels) -> Result<String> {
     let data = Data { train: Dataset::synthetic(30, 0), test: Dataset::synthetic(3, 1) };
     let job = Job::new(Recipe::parse(RECIPE, &[])?, data, None)?;

@@ -4,19 +4,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
-use serde::{Deserialize, Serialize};
 
-use crate::kernels::{Kernels, prefetch};
+use super::image::Shape;
+use crate::kernels::prefetch;
 use crate::limits;
 use crate::random::{Purpose, Random};
-use crate::tensor::{Line, floats_mut};
-
-/// A pixel's byte becomes the input `byte * scale + offset`.
-#[derive(Clone, Copy)]
-pub struct PixelMap {
-    pub scale: f32,
-    pub offset: f32,
-}
+use crate::tensor::Line;
 
 #[derive(Clone)]
 pub struct Data {
@@ -27,20 +20,11 @@ pub struct Data {
 #[derive(Clone, PartialEq)]
 pub struct Dataset {
     shape: Shape,
-    /// Clones share them.
+    /// Shared between clones.
     images: Arc<Vec<u8>>,
-    /// Indices into `names`. All 0 if there are none.
+    /// Indices into `names`. All 0 if the images have no labels.
     labels: Vec<u16>,
     names: Vec<String>,
-}
-
-/// An image is stored row by row, with a pixel's channels side by side.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Shape {
-    pub height: usize,
-    pub width: usize,
-    /// 1 for grey, 3 for colour.
-    pub channels: usize,
 }
 
 impl Dataset {
@@ -63,58 +47,45 @@ impl Dataset {
             ensure!(distinct.len() <= limit, "the labels are past the limit of {limit} classes");
         }
         self.names = vec![String::new(); distinct.len()];
-        distinct
-            .into_iter()
-            .for_each(|(name, index)| self.names[usize::from(index)] = name.to_string());
+        for (name, index) in distinct {
+            self.names[usize::from(index)] = name.to_string();
+        }
         let names = all_names([&self]);
         self.with_names(names)
     }
 
     /// The same classes, numbered as in `names`, which may have more.
     pub fn with_names(self, names: Vec<String>) -> Result<Self> {
-        Ok(Self { labels: self.labels_among(&names)?, names, ..self })
-    }
-
-    /// Each image's class as an index into `names`.
-    pub fn labels_among(&self, names: &[String]) -> Result<Vec<u16>> {
         ensure!(self.has_labels(), "the data has no labels");
         let index = |name: &String| {
             let found = names.iter().position(|other| other == name).map(|index| index as u16);
             found.with_context(|| format!("the data has a class {name:?}, and the model has not"))
         };
         let indices = self.names.iter().map(index).collect::<Result<Vec<_>>>()?;
-        Ok(self.labels.iter().map(|&label| indices[usize::from(label)]).collect())
+        let labels = self.labels.iter().map(|&label| indices[usize::from(label)]).collect();
+        Ok(Self { labels, names, ..self })
     }
 
     pub fn has_labels(&self) -> bool {
         !self.names.is_empty()
     }
 
-    /// Of the classes.
+    /// The classes' names.
     pub fn names(&self) -> &[String] {
         &self.names
     }
 
     /// Whether the images are like MNIST's: light on dark, and fitted into 20 of 28 pixels.
     pub fn has_centred_digits(&self) -> bool {
-        let is_fitted = |&index: &usize| {
-            let lit = || {
-                (0..)
-                    .zip(self.image(index))
-                    .filter(|(_, pixel)| **pixel > 0)
-                    .map(|(place, _)| place)
+        let is_fitted = |image: &&[u8]| {
+            let lit = || (0..image.len()).filter(|&pixel| image[pixel] > 0);
+            let span = |axis: fn(usize) -> usize| {
+                Some(lit().map(axis).max()? - lit().map(axis).min()? + 1)
             };
-            let span = |axis: fn(usize) -> usize| lit().map(axis).max().zip(lit().map(axis).min());
-            let sides = [span(|place| place / 28), span(|place| place % 28)];
-            sides
-                .iter()
-                .flatten()
-                .map(|(last, first)| last - first + 1)
-                .max()
-                .is_some_and(|side| (18..=21).contains(&side))
+            matches!(span(|pixel| pixel / 28).max(span(|pixel| pixel % 28)), Some(18..=21))
         };
-        let looked_at = self.len().min(500);
-        self.shape == Shape::MNIST && (0..looked_at).filter(is_fitted).count() * 10 >= looked_at * 9
+        let sample = (0..self.len().min(500)).map(|index| self.image(index));
+        self.shape == Shape::MNIST && sample.len() * 9 <= sample.filter(is_fitted).count() * 10
     }
 
     /// Speckled 5 x 7 images of three classes, each with one bright row. For tests and self-checks.
@@ -129,12 +100,8 @@ impl Dataset {
                 if lit { random.below(256) as u8 } else { 0 }
             }));
         }
-        Self {
-            shape,
-            images: images.into(),
-            labels,
-            names: ["0", "1", "2"].map(String::from).into(),
-        }
+        let names = ["0", "1", "2"].map(String::from).into();
+        Self { shape, images: images.into(), labels, names }
     }
 
     /// The labels as little-endian 16-bit numbers, after the images.
@@ -196,21 +163,6 @@ impl Dataset {
         Self { names: self.names.clone(), ..selection }
     }
 
-    /// Writes an image as a network's inputs.
-    pub(crate) fn write_inputs(
-        &self,
-        kernels: Kernels,
-        map: PixelMap,
-        index: usize,
-        inputs: &mut [Line],
-    ) {
-        fearless_simd::dispatch!(kernels.0, _ => {
-            for (input, &pixel) in floats_mut(inputs).iter_mut().zip(self.image(index)) {
-                *input = f32::from(pixel) * map.scale + map.offset;
-            }
-        });
-    }
-
     pub(crate) fn prefetch(&self, index: usize) {
         self.image(index).chunks(Line::BYTES).take(64).for_each(|line| prefetch(line.as_ptr()));
         prefetch(&self.labels[index]);
@@ -232,7 +184,7 @@ impl Data {
     }
 }
 
-/// The classes of these sets together.
+/// The names of all classes that occur in any of these sets.
 pub fn all_names<'a>(sets: impl IntoIterator<Item = &'a Dataset>) -> Vec<String> {
     let names: BTreeSet<&String> = sets.into_iter().flat_map(|set| &set.names).collect();
     let mut names: Vec<String> = names.into_iter().cloned().collect();
@@ -243,70 +195,12 @@ pub fn all_names<'a>(sets: impl IntoIterator<Item = &'a Dataset>) -> Vec<String>
 /// A key by which `2` sorts before `10`, and `fc2` before `fc10`.
 pub fn natural_order(name: &str) -> Vec<(usize, Vec<u8>)> {
     let runs = name.as_bytes().chunk_by(|a, b| a.is_ascii_digit() == b.is_ascii_digit());
-    let key = |run: &[u8]| match run[0].is_ascii_digit() {
-        true => {
-            let digits: Vec<u8> = run.iter().copied().skip_while(|&digit| digit == b'0').collect();
-            (digits.len(), digits)
-        }
-        false => (usize::MAX, run.to_vec()),
+    let key = |run: &[u8]| {
+        let zeros = run.iter().take_while(|&&byte| byte == b'0').count();
+        let digits = if run[0].is_ascii_digit() { run.len() - zeros } else { usize::MAX };
+        (digits, run[zeros..].to_vec())
     };
     runs.map(key).collect()
-}
-
-impl Shape {
-    pub const MNIST: Self = Self::grey(28, 28);
-
-    pub const fn grey(height: usize, width: usize) -> Self {
-        Self { height, width, channels: 1 }
-    }
-
-    /// The bytes of an image, and so a network's inputs.
-    pub fn pixels(self) -> usize {
-        self.height.saturating_mul(self.width).saturating_mul(self.channels)
-    }
-
-    /// Checks that `count` such images are at least one, and within the limits.
-    pub fn check(self, count: usize) -> Result<()> {
-        ensure!(
-            matches!(self.channels, 1 | 3),
-            "an image has 1 or 3 channels, not {}",
-            self.channels
-        );
-        ensure!(count > 0 && self.pixels() > 0, "{count} images of {self} are no data");
-        let limit = limits::IMAGE_PIXELS;
-        ensure!(self.pixels() <= limit, "images of {self} are past the limit of {limit} pixels");
-        ensure!(
-            count <= limits::SAMPLES && count * self.pixels() <= limits::DATA_BYTES,
-            "{count} images of {self} are past the limit of {} images and {} GiB",
-            limits::SAMPLES,
-            limits::DATA_BYTES >> 30
-        );
-        Ok(())
-    }
-}
-
-impl std::fmt::Display for Shape {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(
-            f,
-            "{} x {}{}",
-            self.height,
-            self.width,
-            if self.channels == 1 { "" } else { " in colour" }
-        )
-    }
-}
-
-impl std::str::FromStr for Shape {
-    type Err = &'static str;
-
-    fn from_str(text: &str) -> Result<Self, Self::Err> {
-        match text.split(['x', 'X']).map(|size| size.trim().parse()).collect::<Vec<_>>()[..] {
-            [Ok(height), Ok(width)] => Ok(Self::grey(height, width)),
-            [Ok(height), Ok(width), Ok(channels @ (1 | 3))] => Ok(Self { height, width, channels }),
-            _ => Err("expected HEIGHTxWIDTH, or HEIGHTxWIDTHx3 for colour"),
-        }
-    }
 }
 
 impl std::fmt::Debug for Dataset {

@@ -1,22 +1,22 @@
-//! Trained weights, and their safetensors file.
+//! A trained model, and its safetensors file.
 
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-use ndarray::{ArrayView1, ArrayView2};
+use ndarray::ArrayViewD;
 use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-use crate::data::Shape;
+use super::network::{Functions, Network};
+use crate::data::image::Shape;
 use crate::files::{self, Access};
 use crate::limits;
-use crate::network::{Functions, Network};
 
 const FORMAT_VERSION: u32 = 1;
 
-/// There is one key because safetensors writes several in no fixed order.
+/// All metadata is under this one key, because safetensors writes several keys in no fixed order.
 const METADATA_KEY: &str = "lockstep";
 
 #[derive(Clone, Debug, PartialEq)]
@@ -27,7 +27,7 @@ pub struct Model {
     pub classes: Vec<String>,
     /// Whether it expects digits that are prepared as MNIST's are.
     pub centred_digits: bool,
-    /// In plain order; see [`Network`].
+    /// The values of [`Model::tensors`], one tensor after another.
     pub parameters: Vec<f32>,
 }
 
@@ -43,28 +43,24 @@ struct Metadata {
 }
 
 impl Model {
-    /// Each layer's weights as (outputs, inputs), and its biases.
-    pub fn layers(&self) -> Vec<(ArrayView2<'_, f32>, ArrayView1<'_, f32>)> {
+    /// The parameters as named tensors, in the order of the layers and with PyTorch's shapes.
+    pub fn tensors(&self) -> Vec<(String, ArrayViewD<'_, f32>)> {
         let mut rest = &self.parameters[..];
-        let views = self.network.layers.iter().map_while(|layer| {
-            let weights = rest.split_off(..layer.outputs * layer.inputs)?;
-            let weights = ArrayView2::from_shape((layer.outputs, layer.inputs), weights).ok()?;
-            Some((weights, rest.split_off(..layer.outputs)?.into()))
+        let views = self.network.parameter_shapes().map_while(|(name, shape)| {
+            let values = rest.split_off(..shape.iter().product())?;
+            Some((name, ArrayViewD::from_shape(shape, values).ok()?))
         });
         views.collect()
     }
 
     /// The first 16 hex digits of the SHA-256 of each layer's weights and biases in turn.
     pub fn fingerprint(&self) -> String {
-        hex(&Sha256::digest(bytemuck::cast_slice::<f32, u8>(&self.parameters))[..8])
+        format!("{:.16x}", Sha256::digest(bytemuck::cast_slice::<f32, u8>(&self.parameters)))
     }
 
     pub fn check_shape(&self, shape: Shape) -> Result<()> {
-        let own = self.shape;
-        ensure!(
-            shape == own,
-            "the model takes images of {own}, but the data has images of {shape}"
-        );
+        let (own, fits) = (self.shape, shape == self.shape);
+        ensure!(fits, "the model takes images of {own}, but the data has images of {shape}");
         Ok(())
     }
 
@@ -76,12 +72,9 @@ impl Model {
     pub fn encode(&self) -> Result<Vec<u8>> {
         self.check()?;
         let mut tensors = Vec::new();
-        for (index, (weights, biases)) in self.layers().into_iter().enumerate() {
-            for (kind, array) in [("weight", weights.into_dyn()), ("bias", biases.into_dyn())] {
-                let bytes = bytemuck::cast_slice(array.to_slice().expect("layers have no gaps"));
-                let view = TensorView::new(Dtype::F32, array.shape().to_vec(), bytes)?;
-                tensors.push((format!("layers.{index}.{kind}"), view));
-            }
+        for (name, array) in self.tensors() {
+            let bytes = bytemuck::cast_slice(array.to_slice().expect("tensors have no gaps"));
+            tensors.push((name, TensorView::new(Dtype::F32, array.shape().to_vec(), bytes)?));
         }
         let metadata = serde_json::to_string(&Metadata {
             format: FORMAT_VERSION,
@@ -102,37 +95,26 @@ impl Model {
         let file = SafeTensors::deserialize(bytes).context("it is not a whole safetensors file")?;
         let (_, header) = SafeTensors::read_metadata(bytes)?;
         let metadata = header.metadata().as_ref().and_then(|keys| keys.get(METADATA_KEY));
-        let metadata: serde_json::Value =
-            serde_json::from_str(metadata.context(
-                "it has no `lockstep` metadata; `lockstep import` reads others' weights",
-            )?)?;
-        ensure!(
-            metadata["format"] == FORMAT_VERSION,
-            "it has format {}, and this release reads format {FORMAT_VERSION}",
-            metadata["format"]
-        );
+        let absent = "it has no `lockstep` metadata; `lockstep import` reads others' weights";
+        let metadata: serde_json::Value = serde_json::from_str(metadata.context(absent)?)?;
+        let (format, own) = (&metadata["format"], FORMAT_VERSION);
+        ensure!(*format == own, "it has format {format}, and this release reads format {own}");
         let Metadata { functions, image, centred_digits, classes, .. } =
             serde_json::from_value(metadata)?;
         image.check(1)?;
 
-        let (mut widths, mut parameters) = (vec![image.pixels()], Vec::new());
-        for index in 0..file.len().div_ceil(2) {
-            let tensor = |kind| file.tensor(&format!("layers.{index}.{kind}"));
-            let outputs = tensor("bias")?.shape().iter().product();
-            for (kind, shape) in [("weight", &[outputs, widths[index]][..]), ("bias", &[outputs])] {
-                let tensor = tensor(kind)?;
-                ensure!(
-                    tensor.dtype() == Dtype::F32 && tensor.shape() == shape,
-                    "expected layers.{index}.{kind} as F32 {shape:?}, found {:?} {:?}",
-                    tensor.dtype(),
-                    tensor.shape()
-                );
-                parameters
-                    .extend(tensor.data().as_chunks().0.iter().map(|&b| f32::from_le_bytes(b)));
-            }
-            widths.push(outputs);
+        let mut widths = vec![image.pixels()];
+        for number in 0..file.len().div_ceil(2) {
+            widths.push(file.tensor(&format!("layers.{number}.bias"))?.shape().iter().product());
         }
-        let network = Network::new(&widths, functions)?;
+        let (network, mut parameters) = (Network::new(&widths, functions)?, Vec::new());
+        for (name, expected) in network.parameter_shapes() {
+            let tensor = file.tensor(&name)?;
+            let (dtype, shape) = (tensor.dtype(), tensor.shape());
+            let fits = dtype == Dtype::F32 && shape == expected;
+            ensure!(fits, "expected {name} as F32 {expected:?}, found {dtype:?} {shape:?}");
+            parameters.extend(tensor.data().as_chunks().0.iter().map(|&b| f32::from_le_bytes(b)));
+        }
         let model = Self { network, shape: image, classes, centred_digits, parameters };
         model.check().map(|()| model)
     }
@@ -152,8 +134,4 @@ impl Model {
         ensure!(is_finite, "a parameter is not finite");
         Ok(())
     }
-}
-
-pub(crate) fn hex(bytes: &[u8]) -> String {
-    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
 }

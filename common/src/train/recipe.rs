@@ -1,22 +1,27 @@
 //! The recipe: every setting that decides a job's result.
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Result, anyhow, bail, ensure};
 use serde::{Deserialize, Serialize};
 use toml::{Table, Value};
 
+use crate::data::distortion::Distortion;
+pub use crate::layers::activation::Activation;
+use crate::layers::output::Criterion;
+pub use crate::layers::output::{Loss, Output};
 use crate::limits;
+use crate::model::network::Functions;
 
 /// The built-in recipes' names and TOML texts.
 pub const BUILT_IN: &[(&str, &str)] = &[
-    ("quick", include_str!("../../recipes/quick.toml")),
-    ("accurate", include_str!("../../recipes/accurate.toml")),
-    ("distant", include_str!("../../recipes/distant.toml")),
-    ("record", include_str!("../../recipes/record.toml")),
-    ("softmax", include_str!("../../recipes/softmax.toml")),
-    ("relu-dropout", include_str!("../../recipes/relu-dropout.toml")),
-    ("sigmoid-online", include_str!("../../recipes/sigmoid-online.toml")),
-    ("sigmoid-deep", include_str!("../../recipes/sigmoid-deep.toml")),
-    ("fashion", include_str!("../../recipes/fashion.toml")),
+    ("quick", include_str!("../../../recipes/quick.toml")),
+    ("accurate", include_str!("../../../recipes/accurate.toml")),
+    ("distant", include_str!("../../../recipes/distant.toml")),
+    ("record", include_str!("../../../recipes/record.toml")),
+    ("softmax", include_str!("../../../recipes/softmax.toml")),
+    ("relu-dropout", include_str!("../../../recipes/relu-dropout.toml")),
+    ("sigmoid-online", include_str!("../../../recipes/sigmoid-online.toml")),
+    ("sigmoid-deep", include_str!("../../../recipes/sigmoid-deep.toml")),
+    ("fashion", include_str!("../../../recipes/fashion.toml")),
 ];
 
 /// See `docs/recipes.md` for what each key means.
@@ -64,21 +69,6 @@ pub struct Recipe {
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Activation {
-    Relu,
-    Sigmoid,
-    Tanh,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Output {
-    Softmax,
-    Sigmoid,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
 pub enum Init {
     Uniform,
     Normal,
@@ -98,13 +88,6 @@ pub enum Sigma {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Loss {
-    CrossEntropy,
-    SquaredError,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Optimizer {
     Sgd,
@@ -121,7 +104,7 @@ pub enum Schedule {
 }
 
 impl Default for Recipe {
-    /// The plain values. Job ids leave them out, so they must never change.
+    /// Job ids leave out the keys that have these values, so the values must never change.
     fn default() -> Self {
         Self {
             data: None,
@@ -164,6 +147,13 @@ impl Default for Recipe {
     }
 }
 
+impl Functions {
+    pub fn of(recipe: &Recipe) -> Self {
+        let Recipe { pixel_range, activation, output, .. } = *recipe;
+        Self { pixel_range: pixel_range.map(|end| end as f32), activation, output }
+    }
+}
+
 impl Recipe {
     /// Reads TOML, applies `KEY=VALUE` settings on top, and resolves the result.
     pub fn parse(text: &str, settings: &[String]) -> Result<Self> {
@@ -172,10 +162,8 @@ impl Recipe {
             set(&mut table, setting)?;
         }
         table.keys().try_for_each(|key| check_key(key))?;
-        let recipe: Recipe = table
-            .try_into()
-            .map_err(|error| anyhow!(error.to_string().trim().replace('\n', " ")))?;
-        recipe.resolve()
+        let one_line = |e: toml::de::Error| anyhow!(e.to_string().trim().replace('\n', " "));
+        table.try_into::<Recipe>().map_err(one_line)?.resolve()
     }
 
     /// Checks every key, and fills in the number of shards, and that of epochs unless `steps` is
@@ -194,12 +182,23 @@ impl Recipe {
         self.table().to_string()
     }
 
-    /// The keys that differ from their plain value, in alphabetical order. A release that adds a
-    /// key then leaves the ids of stored jobs as they are.
+    pub(crate) fn criterion(&self) -> Criterion {
+        let Self { output, loss, targets, label_smoothing, .. } = *self;
+        Criterion { output, loss, targets, label_smoothing }
+    }
+
+    pub(crate) fn distortion(&self) -> Distortion {
+        let Self { rotation, scale, stretch, slant, shift, elastic_alpha, elastic_sigma, .. } =
+            *self;
+        Distortion { rotation, scale, stretch, slant, shift, elastic_alpha, elastic_sigma }
+    }
+
+    /// The text that goes into a job's id: the keys that differ from their default, in alphabetical
+    /// order. A release that adds a key then leaves the ids of stored jobs as they are.
     pub(crate) fn identity(&self) -> String {
-        let plain = Recipe::default().table();
+        let defaults = Recipe::default().table();
         let mut changed: Vec<_> = (self.table().into_iter())
-            .filter(|(key, value)| key != "data" && plain.get(key) != Some(value))
+            .filter(|(key, value)| key != "data" && defaults.get(key) != Some(value))
             .collect();
         changed.sort_by(|a, b| a.0.cmp(&b.0));
         serde_json::to_string(&changed).expect("TOML values are JSON values")
@@ -245,25 +244,21 @@ impl Recipe {
         ] {
             ensure!(range.contains(&value), "`{key}` must be {meaning}, not {value:?}");
         }
-        ensure!(
-            self.pixel_range[0] != self.pixel_range[1],
-            "`pixel_range` must have two different ends"
-        );
+        let [black, white] = self.pixel_range;
+        ensure!(black != white, "`pixel_range` must have two different ends");
         ensure!(self.targets[0] < self.targets[1], "`targets` must have the lower one first");
+        if (self.output, self.loss) == (Output::Softmax, Loss::CrossEntropy) {
+            let is_default = self.targets == [0.0, 1.0];
+            ensure!(is_default, "softmax cross-entropy takes `label_smoothing`, not `targets`");
+        }
+        if self.init_sigma != Sigma::ByInputs {
+            let is_normal = matches!(self.init, Init::Normal | Init::TruncatedNormal);
+            ensure!(is_normal, "`init_sigma` needs an `init` of `normal` or `truncated_normal`");
+        }
+        let Self { validation, batch_size, sync_every, sync_warmup, epochs, steps, .. } = *self;
         ensure!(
-            self.targets == [0.0, 1.0]
-                || (self.output, self.loss) != (Output::Softmax, Loss::CrossEntropy),
-            "softmax cross-entropy takes `label_smoothing`, not `targets`"
-        );
-        ensure!(
-            self.init_sigma == Sigma::ByInputs
-                || matches!(self.init, Init::Normal | Init::TruncatedNormal),
-            "`init_sigma` needs an `init` of `normal` or `truncated_normal`"
-        );
-        ensure!(
-            self.validation < 1.0 || self.validation.fract() == 0.0,
-            "`validation` must be a share below 1 or a whole number of samples, not {}",
-            self.validation
+            validation < 1.0 || validation.fract() == 0.0,
+            "`validation` must be a share below 1 or a whole number of samples, not {validation}"
         );
 
         let counts = [
@@ -277,32 +272,24 @@ impl Recipe {
             let count = count.unwrap_or(1);
             ensure!((1..=limit).contains(&count), "`{key}` must be from 1 to {limit}, not {count}");
         }
-        ensure!(
-            self.sync_warmup == 0 || self.sync_warmup < self.sync_every,
-            "`sync_warmup` must be below `sync_every` ({}), not {}",
-            self.sync_every,
-            self.sync_warmup
-        );
-        ensure!(self.seed <= i64::MAX as u64, "`seed` must be at most {}", i64::MAX);
-        ensure!(
-            self.epochs.is_none() || self.steps.is_none(),
-            "give `epochs` or `steps`, not both"
-        );
-        if let Some(shards) = self.shards {
-            ensure!(
-                shards.is_power_of_two() && shards as usize <= self.batch_size,
-                "`shards` must be a power of two and at most `batch_size` ({}), not {shards}",
-                self.batch_size
-            );
+        if sync_warmup >= sync_every {
+            bail!("`sync_warmup` must be below `sync_every` ({sync_every}), not {sync_warmup}");
         }
+        ensure!(self.seed <= i64::MAX as u64, "`seed` must be at most {}", i64::MAX);
+        ensure!(epochs.is_none() || steps.is_none(), "give `epochs` or `steps`, not both");
+        let shards = self.shards.unwrap_or(1);
+        ensure!(
+            shards.is_power_of_two() && shards as usize <= batch_size,
+            "`shards` must be a power of two and at most `batch_size` ({batch_size}), not {shards}"
+        );
         Ok(())
     }
 }
 
 fn set(table: &mut Table, setting: &str) -> Result<()> {
-    let (key, value) = setting
-        .split_once('=')
-        .with_context(|| format!("expected KEY=VALUE, found {setting:?}"))?;
+    let Some((key, value)) = setting.split_once('=') else {
+        bail!("expected KEY=VALUE, found {setting:?}")
+    };
     let (key, value) = (key.trim(), value.trim());
     if let "epochs" | "steps" = key {
         // They are two ways to say how long a job is, so a setting of one replaces either.
@@ -326,29 +313,25 @@ fn check_key(key: &str) -> Result<()> {
     if known.contains_key(key) {
         return Ok(());
     }
-    match nearest(key, known.keys()) {
-        Some(nearest) => bail!("unknown key {key:?}; the nearest real one is `{nearest}`"),
-        None => {
-            let keys: Vec<_> = known.keys().map(String::as_str).collect();
-            bail!("unknown key {key:?}; the keys are {}", keys.join(", "))
-        }
+    if let Some(nearest) = nearest(key, known.keys()) {
+        bail!("unknown key {key:?}; the nearest real one is `{nearest}`");
     }
+    let keys: Vec<_> = known.keys().map(String::as_str).collect();
+    bail!("unknown key {key:?}; the keys are {}", keys.join(", "))
 }
 
 /// The key of which `word` is a misspelling, a part or the initials, if there is one.
 fn nearest<'a>(word: &str, keys: impl Iterator<Item = &'a String>) -> Option<&'a String> {
-    const LEAST_LIKENESS: f64 = 0.85;
+    const MIN_SIMILARITY: f64 = 0.85;
     let word = word.to_lowercase();
-    let likeness = |key: &str| {
+    let similarity = |key: &str| {
         let initials: String = key.split('_').flat_map(|part| part.chars().next()).collect();
         let is_part = key.split('_').any(|part| part == word);
-        match initials == word {
-            true => 1.0,
-            false => strsim::jaro_winkler(&word, key).max(LEAST_LIKENESS * f64::from(is_part)),
-        }
+        let floor = if initials == word { 1.0 } else { MIN_SIMILARITY * f64::from(is_part) };
+        strsim::jaro_winkler(&word, key).max(floor)
     };
-    let alike = keys.filter(|key| likeness(key) >= LEAST_LIKENESS);
-    alike.max_by(|a, b| likeness(a).total_cmp(&likeness(b)))
+    let alike = keys.filter(|key| similarity(key) >= MIN_SIMILARITY);
+    alike.max_by(|a, b| similarity(a).total_cmp(&similarity(b)))
 }
 
 #[cfg(test)]

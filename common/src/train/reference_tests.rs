@@ -1,103 +1,78 @@
-//! Holds the tuned path against a plain network in float64, written from the definitions.
+//! Checks the fast passes and the optimizers against the layers' plain float64 references.
 
-use lockstep_common::recipe::{Loss::*, Output::*};
-use lockstep_common::{Data, Dataset, Job, Kernels, Line, Node, Recipe, recipe};
-use ndarray::{Array1, Array2, ArrayView1, ArrayView2, Axis};
+use ndarray::{Array1, Array2, Axis};
+
+use super::job::Job;
+use super::plan::Plan;
+use super::recipe::{self, Recipe};
+use super::tree::Node;
+use crate::data::dataset::{Data, Dataset};
+use crate::kernels::Kernels;
+use crate::layers::output::Criterion;
+use crate::random::{Purpose, Random};
+use crate::tensor::Line;
 
 /// Without shuffling, step `t` takes the samples from `t * batch_size` on.
 const SAMPLES: usize = 230;
 const BASE: &str = "shuffle = false\nsteps = 10\nbatch_size = 100\nshards = 4\nhidden = [130, 9]";
 
 struct Plain {
-    recipe: Recipe,
-    widths: Vec<usize>,
+    plan: Plan,
     data: Dataset,
 }
 
 impl Plain {
-    fn layers<'a>(&self, mut rest: &'a [f64]) -> Vec<(ArrayView2<'a, f64>, ArrayView1<'a, f64>)> {
-        let layer = |pair: &[usize]| {
-            let weights = rest.split_off(..pair[0] * pair[1]).unwrap();
-            let weights = ArrayView2::from_shape((pair[1], pair[0]), weights).unwrap();
-            (weights, rest.split_off(..pair[1]).unwrap().into())
-        };
-        self.widths.windows(2).map(layer).collect()
-    }
-
     /// The mean loss of a step's samples, and its gradient.
-    fn loss_and_gradient(&self, parameters: &[f64], step: usize) -> (f64, Array1<f64>) {
-        let batch = self.recipe.batch_size;
-        let first = step % SAMPLES.div_ceil(batch) * batch;
-        let (count, layers) = (batch.min(SAMPLES - first), self.layers(parameters));
-        let [black, white] = self.recipe.pixel_range;
+    fn loss_and_gradient(&self, mut parameters: &[f64], step: usize) -> (f64, Array1<f64>) {
+        let Recipe { batch_size, seed, pixel_range: [black, white], .. } = self.plan.recipe;
+        let steps_per_epoch = SAMPLES.div_ceil(batch_size);
+        let (epoch, first) = (step / steps_per_epoch, step % steps_per_epoch * batch_size);
+        let count = batch_size.min(SAMPLES - first);
+        let stream = |sample| Random::new(seed, Purpose::Dropout, epoch as u64, sample as u64);
+        let mut streams: Vec<_> = (first..first + count).map(stream).collect();
         let pixel = |(row, column): (usize, usize)| {
             black + (white - black) * f64::from(self.data.image(first + row)[column]) / 255.0
         };
-        let [activate, slope]: [fn(f64) -> f64; 2] = match self.recipe.activation {
-            recipe::Activation::Relu => [|x| x.max(0.0), |y| f64::from(y > 0.0)],
-            recipe::Activation::Sigmoid => [|x| 1.0 / (1.0 + (-x).exp()), |y| y * (1.0 - y)],
-            recipe::Activation::Tanh => [f64::tanh, |y| 1.0 - y * y],
-        };
-        let mut activations = vec![Array2::from_shape_fn((count, self.widths[0]), pixel)];
-        for (index, (weights, biases)) in layers.iter().enumerate() {
-            let sums = activations[index].dot(&weights.t()) + biases;
-            activations.push(if index + 1 < layers.len() { sums.mapv(activate) } else { sums });
+
+        let mut values = Array2::from_shape_fn((count, self.data.shape().pixels()), pixel);
+        let mut backward_passes = Vec::new();
+        for layer in self.plan.network.layers() {
+            let own_count = layer.packing().map_or(0, |packing| packing.parameters());
+            let own = parameters.split_off(..own_count).unwrap();
+            let (outputs, backward) = layer.reference(own, &mut streams, values);
+            values = outputs;
+            backward_passes.push(backward);
         }
 
-        let exponentials = activations.pop().unwrap().exp();
-        let row_sums = |values: &Array2<f64>| values.sum_axis(Axis(1)).insert_axis(Axis(1));
-        let outputs = match self.recipe.output {
-            Softmax => &exponentials / &row_sums(&exponentials),
-            Sigmoid => &exponentials / (&exponentials + 1.0),
-        };
-        let (smoothing, [low, high]) = (self.recipe.label_smoothing, self.recipe.targets);
-        let targets = Array2::from_shape_fn(outputs.dim(), |(row, class)| {
-            let is_label = usize::from(self.data.labels()[first + row]) == class;
-            let share =
-                smoothing / outputs.ncols() as f64 + if is_label { 1.0 - smoothing } else { 0.0 };
-            low + (high - low) * share
-        });
-        let errors = &outputs - &targets;
-        let losses = match (self.recipe.loss, self.recipe.output) {
-            (SquaredError, _) => errors.pow2() / 2.0,
-            (CrossEntropy, Softmax) => -(&targets * outputs.ln()),
-            (CrossEntropy, Sigmoid) => {
-                -(&targets * outputs.ln() + (1.0 - &targets) * (1.0 - &outputs).ln())
-            }
-        };
-        let deltas = match (self.recipe.loss, self.recipe.output) {
-            (CrossEntropy, _) => errors,
-            (SquaredError, Softmax) => &outputs * (&errors - &row_sums(&(&errors * &outputs))),
-            (SquaredError, Sigmoid) => errors * &outputs * (1.0 - &outputs),
-        };
-
-        let (loss, mut deltas, mut gradient) =
-            (losses.sum() / count as f64, deltas / count as f64, Vec::new());
-        for ((weights, _), inputs) in layers.iter().zip(&activations).rev() {
-            let by_weights = deltas.t().dot(inputs);
-            gradient.splice(..0, by_weights.iter().copied().chain(deltas.sum_axis(Axis(0))));
-            deltas = deltas.dot(weights) * inputs.mapv(slope);
+        let Recipe { output, loss, targets, label_smoothing, .. } = self.plan.recipe;
+        let criterion = Criterion { output, loss, targets, label_smoothing };
+        let (loss, mut deltas) = criterion.reference(values, &self.data.labels()[first..]);
+        let mut gradient = Vec::new();
+        for backward in backward_passes.into_iter().rev() {
+            let (input_deltas, own) = backward(deltas);
+            deltas = input_deltas;
+            gradient.splice(..0, own);
         }
-        (loss, gradient.into())
+        (loss / count as f64, Array1::from(gradient) / count as f64)
     }
 
     fn train(&self, mut parameters: Array1<f64>) -> Array1<f64> {
-        let Recipe { learning_rate: rate, weight_decay: decay, betas, .. } = self.recipe;
+        let Recipe { learning_rate: rate, weight_decay: decay, betas, .. } = self.plan.recipe;
         let (mut first, mut second) = (&parameters * 0.0, &parameters * 0.0);
         for step in 0..10 {
             let (_, mut gradient) = self.loss_and_gradient(parameters.as_slice().unwrap(), step);
-            match self.recipe.optimizer {
+            match self.plan.recipe.optimizer {
                 recipe::Optimizer::AdamW => parameters *= 1.0 - rate * decay,
                 _ => gradient += &(&parameters * decay),
             }
-            if self.recipe.optimizer == recipe::Optimizer::Sgd {
-                first = first * self.recipe.momentum + gradient;
+            if self.plan.recipe.optimizer == recipe::Optimizer::Sgd {
+                first = first * self.plan.recipe.momentum + gradient;
                 parameters -= &(&first * rate);
             } else {
                 first = first * betas[0] + &gradient * (1.0 - betas[0]);
                 second = second * betas[1] + gradient.pow2() * (1.0 - betas[1]);
                 let [mean_bias, square_bias] = betas.map(|beta| 1.0 - beta.powi(step as i32 + 1));
-                let spread = (&second / square_bias).sqrt() + self.recipe.epsilon;
+                let spread = (&second / square_bias).sqrt() + self.plan.recipe.epsilon;
                 parameters -= &(&first / mean_bias / spread * rate);
             }
         }
@@ -108,11 +83,10 @@ impl Plain {
 fn both(settings: &str) -> (Job, Plain, Array1<f64>) {
     let settings: Vec<String> = settings.split_whitespace().map(String::from).collect();
     let (recipe, data) = (Recipe::parse(BASE, &settings).unwrap(), Dataset::synthetic(SAMPLES, 1));
-    let job =
-        Job::new(recipe.clone(), Data { train: data.clone(), test: data.clone() }, None).unwrap();
+    let job = Job::new(recipe, Data { train: data.clone(), test: data.clone() }, None).unwrap();
     let start = widen(&job.model(&job.first_state()).parameters);
-    let widths = job.plan.network.widths();
-    (job, Plain { recipe, widths, data }, start)
+    let plain = Plain { plan: job.plan.clone(), data };
+    (job, plain, start)
 }
 
 fn widen(values: &[f32]) -> Array1<f64> {
@@ -135,6 +109,9 @@ fn gradients_agree_with_finite_differences() {
         "hidden=[17] output=sigmoid loss=squared_error targets=[0.01,0.99]",
         "hidden=[17] loss=squared_error",
         "hidden=[113] batch_size=7",
+        "hidden=[70,5] dropout=0.4 batch_size=8",
+        "hidden=[17,5] dropout=0.4 activation=sigmoid",
+        "hidden=[17,5] dropout=0.4 activation=tanh",
         "hidden=[9,70,4] batch_size=200 shards=1",
     ] {
         let (job, plain, start) = both(settings);
@@ -161,6 +138,7 @@ fn gradients_agree_with_finite_differences() {
 fn ten_steps_of_each_optimizer_agree_with_float64() {
     for settings in [
         "learning_rate=0.5",
+        "learning_rate=0.5 dropout=0.3",
         "learning_rate=0.1 momentum=0.9 weight_decay=0.01",
         "optimizer=adam learning_rate=0.003 epsilon=1e-5",
         "optimizer=adam learning_rate=0.003 epsilon=1e-5 weight_decay=0.01",
@@ -176,7 +154,7 @@ fn ten_steps_of_each_optimizer_agree_with_float64() {
     }
 }
 
-/// The plain network cannot know which units were dropped, so the tuned loss stands in for it.
+/// Takes the differences of the fast loss itself, so it holds whichever units are dropped.
 #[test]
 fn gradients_under_dropout_agree_with_finite_differences() {
     for activation in ["relu", "sigmoid", "tanh"] {
@@ -213,7 +191,8 @@ fn dropout_keeps_its_share_of_the_units() {
         both("hidden=[5000] activation=sigmoid dropout=0.3 batch_size=1 shards=1 steps=1");
     let [before, after] = [job.first_state(), job.train_alone(Kernels::vector()).unwrap()]
         .map(|state| job.model(&state));
-    let moved = &after.layers()[1].0.row(0) - &before.layers()[1].0.row(0);
+    let moved = &after.tensors()[2].1 - &before.tensors()[2].1;
+    let moved = moved.index_axis(Axis(0), 0);
     assert!((1400..1600).contains(&moved.iter().filter(|&&change| change == 0.0).count()));
 }
 
@@ -228,10 +207,12 @@ fn initial_weights_are_as_the_manual_says() {
     ] {
         let (job, ..) = both(&format!("hidden=[400] biases=false {settings}"));
         let start = job.model(&job.first_state());
-        let weights = start.layers()[0].0;
+        let (_, weights) = &start.tensors()[0];
         assert!((weights.std(0.0) - deviation).abs() <= 0.02 * deviation, "{settings}");
         assert!(weights.iter().all(|weight| weight.abs() <= bound), "{settings}");
         let trained = job.model(&job.train_alone(Kernels::vector()).unwrap());
-        assert!(trained.layers().iter().all(|(_, biases)| biases.iter().all(|&bias| bias == 0.0)));
+        for (_, biases) in [1, 3].map(|index| trained.tensors().remove(index)) {
+            assert!(biases.iter().all(|&bias| bias == 0.0));
+        }
     }
 }

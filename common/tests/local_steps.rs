@@ -1,4 +1,4 @@
-//! Holds local steps against what defines them: a plain job for each shard and round, and a mean.
+//! Checks local steps against what defines them: a plain job for each shard and round, and a mean.
 
 use lockstep_common::{Data, Dataset, Diverged, Job, Kernels, Model, Recipe};
 
@@ -35,6 +35,19 @@ fn a_round_is_the_mean_of_plain_jobs_that_start_from_the_published_model() {
         }
         assert_eq!(train(&local).fingerprint(), model.fingerprint(), "{optimizer}");
     }
+}
+
+#[test]
+fn a_shard_with_no_sample_in_a_round_keeps_the_published_model() {
+    // The epoch's second round has one sample, which the first of the two shards takes.
+    let data = Dataset::synthetic(21, 1);
+    let local = "batch_size=10 shards=2 sync_every=2 weight_decay=0.1";
+    let published = train(&job(&format!("{local} steps=2"), data.clone(), None));
+    // A job needs two classes, so a second sample follows, which its one step never reaches.
+    let plain = "batch_size=1 steps=1 weight_decay=0.1";
+    let copy = train(&job(plain, data.select([20, 0].into_iter()), Some(published.clone())));
+    let mean = copy.parameters.iter().zip(&published.parameters).map(|(a, b)| (a + b) / 2.0);
+    assert!(mean.eq(train(&job(&format!("{local} steps=3"), data, None)).parameters));
 }
 
 #[test]

@@ -1,18 +1,18 @@
 //! A recipe applied to the sizes of a data set: which samples each step takes, and at what rate.
 //!
-//! Position `p` of an epoch is item `p / S` of shard `p % S`, and step `t` takes the positions from
-//! `t * B` up to `min((t + 1) * B, N)`. So every sample counts once per epoch.
+//! With `S` shards, batch size `B` and `N` samples, position `p` of an epoch is item `p / S` of
+//! shard `p % S`. Step `t` takes positions `t * B..min((t + 1) * B, N)`: each sample counts once.
 
 use std::ops::Range;
 
 use anyhow::{Result, ensure};
 
-use crate::data::Shape;
+use super::recipe::{Optimizer, Recipe, Schedule};
+use super::tree::Node;
+use crate::data::image::Shape;
 use crate::limits;
-use crate::network::{Functions, Network};
-use crate::recipe::{Optimizer, Recipe, Schedule};
+use crate::model::network::{Functions, Network};
 use crate::tensor::Line;
-use crate::tree::Node;
 
 /// All that a worker must know of a job, besides its shards.
 #[derive(Clone, Debug, PartialEq)]
@@ -20,7 +20,7 @@ pub struct Plan {
     pub recipe: Recipe,
     pub shape: Shape,
     pub classes: usize,
-    /// In the training set, without those held out for validation.
+    /// The size of the training set, without the samples held out for validation.
     pub samples: usize,
     pub network: Network,
     shards: u32,
@@ -32,7 +32,7 @@ impl Plan {
         let recipe = recipe.resolve()?;
         let shards = recipe.shards.expect("a resolved recipe has its number of shards");
         let widths = [&[shape.pixels()], &recipe.hidden[..], &[classes]].concat();
-        let network = Network::new(&widths, Functions::of(&recipe))?;
+        let network = Network::with_dropout(&widths, Functions::of(&recipe), recipe.dropout)?;
         let plan = Self { recipe, shape, classes, samples, network, shards };
         ensure!(
             plan.activation_bytes() <= limits::ACTIVATION_BYTES,
@@ -52,7 +52,7 @@ impl Plan {
         self.samples.div_ceil(self.recipe.batch_size) as u64
     }
 
-    /// The length of the whole job.
+    /// The number of steps in the whole job.
     pub fn steps(&self) -> u64 {
         self.recipe.steps.unwrap_or(self.recipe.epochs.unwrap_or(1) * self.steps_per_epoch())
     }
@@ -77,27 +77,20 @@ impl Plan {
         self.recipe.sync_every > 1
     }
 
-    /// The steps between the two published states that `step` lies between. Without local steps it
-    /// is that step alone.
+    /// The steps of the round that `step` is in. Without local steps, a round is a single step.
     pub fn round(&self, step: u64) -> Range<u64> {
         let first = step - step % self.steps_per_epoch() % self.recipe.sync_every;
         first..self.next_epoch_end(first).min(first + self.recipe.sync_every)
     }
 
-    /// Those steps of that round in which a shard has samples. Only an epoch's last may lack them.
-    pub fn local_steps(&self, step: u64, shard: u32) -> Range<u64> {
-        let Range { start, end } = self.round(step);
-        start..end - u64::from(self.items(end - 1, shard).is_empty())
-    }
-
-    /// How many samples that round takes from a node's shards.
+    /// How many samples the round that `step` is in takes from a node's shards.
     pub fn round_samples(&self, step: u64, node: Node) -> usize {
         let Range { start, end } = self.round(step);
         let count = |shard| self.items(end - 1, shard).end - self.items(start, shard).start;
         node.shards().map(count).sum()
     }
 
-    /// The samples in a full round.
+    /// The number of samples in a full round.
     pub fn most_round_samples(&self) -> usize {
         self.positions(self.round(0).end - 1).end
     }
@@ -119,8 +112,8 @@ impl Plan {
         self.items_before(positions.start, shard)..self.items_before(positions.end, shard)
     }
 
-    /// The number that keys the random draws for an item of a shard, as it was dealt.
-    pub fn sample_number(&self, shard: u32, item: u32) -> u64 {
+    /// A sample's number across all shards, which seeds its distortion and dropout in any order.
+    pub(crate) fn sample_number(&self, shard: u32, item: u32) -> u64 {
         u64::from(item) * u64::from(self.shards) + u64::from(shard)
     }
 
@@ -133,17 +126,13 @@ impl Plan {
         self.shard_samples(shard) * (self.shape.pixels() + size_of::<u16>())
     }
 
-    /// How many values the optimizer keeps for each parameter.
-    pub fn moments(&self) -> usize {
-        match self.recipe.optimizer {
+    /// The length of the parameters and the optimizer's moments together.
+    pub fn optimizer_lines(&self) -> usize {
+        let moments = match self.recipe.optimizer {
             Optimizer::Sgd => usize::from(self.recipe.momentum != 0.0),
             Optimizer::Adam | Optimizer::AdamW => 2,
-        }
-    }
-
-    /// The parameters and the moments together.
-    pub fn optimizer_lines(&self) -> usize {
-        self.network.lines() * (1 + self.moments())
+        };
+        self.network.lines() * (1 + moments)
     }
 
     /// The length of [`crate::State::values`]. With local steps no moment outlives its round.
@@ -151,16 +140,9 @@ impl Plan {
         if self.has_local_steps() { self.network.lines() } else { self.optimizer_lines() }
     }
 
-    /// How many times the model's size that is.
+    /// How many buffers as large as the model the state holds: the parameters and any moments.
     pub fn state_tensors(&self) -> usize {
         self.state_lines() / self.network.lines()
-    }
-
-    /// A first guess at whether two workers would finish a round sooner than one. They must save
-    /// more than a round trip costs, and more than it costs to move the parameters.
-    pub fn is_worth_splitting(&self) -> bool {
-        let batch = self.most_round_samples();
-        self.shards > 1 && batch >= 256 && batch * self.network.parameters() >= 50_000_000
     }
 
     /// The most samples that a step takes from one shard.
@@ -170,13 +152,8 @@ impl Plan {
 
     /// The size of the activations and deltas of one shard in one step.
     pub fn activation_bytes(&self) -> usize {
-        self.shard_rows() * self.sample_bytes()
-    }
-
-    /// The size of one sample's activations and deltas.
-    pub(crate) fn sample_bytes(&self) -> usize {
         let lines: usize = self.network.widths().into_iter().map(Line::count).sum();
-        (2 * lines - Line::count(self.shape.pixels())) * Line::BYTES
+        self.shard_rows() * (2 * lines - Line::count(self.shape.pixels())) * Line::BYTES
     }
 
     pub(crate) fn learning_rate(&self, step: u64) -> f64 {
@@ -192,6 +169,7 @@ impl Plan {
         self.recipe.learning_rate * factor
     }
 
+    /// How many of a shard's items come before a position of the epoch.
     fn items_before(&self, position: usize, shard: u32) -> usize {
         position.saturating_sub(shard as usize).div_ceil(self.shards as usize)
     }
@@ -240,7 +218,7 @@ mod tests {
         }
         let samples = rounds.map(|round| plan.round_samples(round.start, Node::root(2)));
         assert_eq!(samples, [30, 30, 1, 30, 20]);
-        assert_eq!([0, 1].map(|shard| plan.local_steps(6, shard)), [6..7, 6..6]);
+        assert_eq!([0, 1].map(|shard| plan.items(6, shard).len()), [1, 0]);
     }
 
     #[test]

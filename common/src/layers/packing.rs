@@ -1,0 +1,105 @@
+//! Where a layer's weights and biases lie in the flat buffers of parameters, gradients and moments.
+//!
+//! There are two orders. The *plain* order is the model file's: the weights as (outputs, inputs),
+//! then the biases. The *packed* order is the kernels': the outputs are cut into panels, each with
+//! one row of whole lines per input, then the row of biases. Padding is zero and stays zero.
+
+use std::ops::Range;
+
+use crate::kernels::PANEL_LINES;
+use crate::tensor::Line;
+
+/// Rows of a panel in one tile. A tile's partial sums must stay in the second-level cache.
+const TILE_ROWS: usize = 256;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Packing {
+    pub inputs: usize,
+    pub outputs: usize,
+    pub panels: Vec<Panel>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Panel {
+    /// The line of the buffer at which it starts.
+    pub offset: usize,
+    /// The line of the layer's outputs at which it starts.
+    pub column: usize,
+    /// Lines per row.
+    pub width: usize,
+}
+
+/// Some rows of a panel's weights, or its biases: the unit of work for gradients and updates.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Tile {
+    /// An index into the network's layers.
+    pub layer: usize,
+    pub panel: Panel,
+    pub rows: Range<usize>,
+    pub is_biases: bool,
+}
+
+impl Packing {
+    /// The panels start at line `offset` and are about equally wide.
+    pub fn new(inputs: usize, outputs: usize, offset: usize) -> Self {
+        let lines = Line::count(outputs);
+        let count = lines.div_ceil(PANEL_LINES);
+        let panel = |index| {
+            let (column, end) = (lines * index / count, lines * (index + 1) / count);
+            Panel { offset: offset + column * (inputs + 1), column, width: end - column }
+        };
+        Self { inputs, outputs, panels: (0..count).map(panel).collect() }
+    }
+
+    pub fn parameters(&self) -> usize {
+        (self.inputs + 1) * self.outputs
+    }
+
+    /// The tiles that make up the layer's part of a buffer, in order.
+    pub fn tiles(&self, layer: usize) -> impl Iterator<Item = Tile> {
+        let inputs = self.inputs;
+        self.panels.iter().flat_map(move |&panel| {
+            let weights =
+                (0..inputs).step_by(TILE_ROWS).map(move |row| row..inputs.min(row + TILE_ROWS));
+            let rows = weights.chain(std::iter::once(inputs..inputs + 1));
+            rows.map(move |rows| Tile { layer, panel, is_biases: rows.start == inputs, rows })
+        })
+    }
+
+    /// Calls `visit` with each parameter's plain index in the layer and packed index in the buffer.
+    pub fn for_each_index(&self, mut visit: impl FnMut(usize, usize)) {
+        for panel in &self.panels {
+            let (first, width) = (panel.column * Line::FLOATS, panel.width * Line::FLOATS);
+            for output in first..self.outputs.min(first + width) {
+                let top = panel.offset * Line::FLOATS + output - first;
+                for input in 0..self.inputs {
+                    visit(output * self.inputs + input, top + input * width);
+                }
+                visit(self.outputs * self.inputs + output, top + self.inputs * width);
+            }
+        }
+    }
+}
+
+impl Panel {
+    /// The line of the buffer at which a row starts.
+    pub fn row(&self, row: usize) -> usize {
+        self.offset + row * self.width
+    }
+}
+
+impl Tile {
+    pub fn lines(&self) -> Range<usize> {
+        self.panel.row(self.rows.start)..self.panel.row(self.rows.end)
+    }
+}
+
+/// Cuts consecutive tiles out of a packed buffer. An empty buffer gives none.
+pub fn split_tiles<'a>(
+    tiles: &[Tile],
+    packed: &'a mut [Line],
+) -> impl Iterator<Item = &'a mut [Line]> {
+    let start = tiles.first().map_or(0, |tile| tile.lines().start);
+    let mut rest = packed.get_mut(start..).unwrap_or_default();
+    tiles.iter().map_while(move |tile| rest.split_off_mut(..tile.lines().len()))
+}

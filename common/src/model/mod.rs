@@ -1,0 +1,5 @@
+//! A network as a list of layers, the file that holds a trained one, and prediction.
+
+pub mod file;
+pub mod network;
+pub mod prediction;

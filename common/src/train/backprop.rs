@@ -1,0 +1,185 @@
+//! One step's forward and backward passes over a node's samples, and the gradient that they give.
+//!
+//! A node whose activations are too large to keep at once goes through in *groups* of shards.
+
+use rayon::prelude::*;
+
+use super::optimizer::{Update, update_tiles};
+use super::plan::Plan;
+use super::tree::{Node, Reducer, add_losses};
+use crate::data::distortion::Distorter;
+use crate::data::shards::ShuffledShards;
+use crate::kernels::{Kernels, MASK_BITS};
+use crate::layers::block::{BLOCKS_TOGETHER, Block};
+use crate::layers::layer::Layer;
+use crate::layers::packing::split_tiles;
+use crate::random::{Purpose, Random};
+use crate::tensor::Line;
+
+/// The most activations and deltas in a group, unless a single shard needs more.
+const GROUP_BYTES: usize = 16 << 20;
+
+/// Shuffled samples come from anywhere in memory, so each is prefetched this many samples early.
+const SAMPLES_AHEAD: usize = 2;
+
+pub struct Backprop {
+    pub plan: Plan,
+    pub kernels: Kernels,
+    pub shards: ShuffledShards,
+    distorter: Option<Distorter>,
+    /// For each layer, what [`Layer::prepare`] derived from this step's parameters.
+    prepared: Vec<Vec<Line>>,
+    /// The current group's samples are in the first `blocks_in_use`, shard after shard.
+    blocks: Vec<Block>,
+    blocks_in_use: usize,
+    blocks_per_shard: usize,
+    max_group_shards: u32,
+    /// For each tile, the gradients of the groups before the current one.
+    earlier_groups: Vec<Reducer<Line>>,
+}
+
+impl Backprop {
+    pub fn new(plan: Plan, kernels: Kernels) -> Self {
+        let Plan { recipe, shape, network, .. } = &plan;
+        Self {
+            kernels,
+            shards: ShuffledShards::default(),
+            distorter: Distorter::new(recipe.distortion(), *shape, network.functions.pixel_map()),
+            prepared: vec![Vec::new(); network.layers().len()],
+            blocks: Vec::new(),
+            blocks_in_use: 0,
+            blocks_per_shard: plan.shard_rows().div_ceil(MASK_BITS),
+            max_group_shards: 1 << (GROUP_BYTES / plan.activation_bytes()).max(1).ilog2(),
+            earlier_groups: vec![Reducer::default(); network.tile_count()],
+            plan,
+        }
+    }
+
+    /// Runs both passes over a node's samples in a step, and returns their loss. The gradient can
+    /// then be taken by [`Backprop::write_gradient`] or [`Backprop::apply_gradient`].
+    pub fn propagate(&mut self, parameters: &[Line], step: u64, node: Node) -> f64 {
+        let (plan, network) = (&self.plan, &self.plan.network);
+        for (layer, prepared) in network.layers().iter().zip(&mut self.prepared) {
+            layer.prepare(self.kernels, parameters, prepared);
+        }
+        if plan.recipe.shuffle {
+            self.shards.shuffle(node.shards(), plan.recipe.seed, step / plan.steps_per_epoch());
+        }
+        let group_shards = node.count().min(self.max_group_shards);
+        self.blocks_in_use = group_shards as usize * self.blocks_per_shard;
+        while self.blocks.len() < self.blocks_in_use {
+            self.blocks.push(Block::new(&network.widths(), plan.shard_rows().min(MASK_BITS)));
+        }
+
+        self.earlier_groups.iter_mut().for_each(Reducer::clear);
+        let mut losses = Vec::with_capacity(node.count() as usize);
+        for group in node.split(group_shards) {
+            self.propagate_group(parameters, step, group);
+            for (shard, blocks) in group.split(1).zip(self.blocks.chunks(self.blocks_per_shard)) {
+                let samples = blocks.iter().flat_map(|block| &block.losses);
+                losses.push((shard, samples.map(|&loss| f64::from(loss)).sum()));
+            }
+            if group.shards().end < node.shards().end {
+                self.store_gradient(group);
+            }
+        }
+        add_losses(losses)
+    }
+
+    /// Writes the gradient, summed over the samples.
+    pub fn write_gradient(&self, out: &mut [Line]) {
+        assert_eq!(out.len(), self.plan.network.lines());
+        let tiles: Vec<_> = split_tiles(&self.plan.network.tiles, out).collect();
+        tiles.into_par_iter().enumerate().for_each(|(index, out)| {
+            self.with_gradient(index, |gradient| out.copy_from_slice(gradient));
+        });
+    }
+
+    /// Updates the parameters and moments in `values` with each tile of the gradient while it is in
+    /// the cache. False if a parameter is not finite.
+    pub fn apply_gradient(&self, update: Update, values: &mut [Line]) -> bool {
+        let (network, batch_size) = (&self.plan.network, self.plan.recipe.batch_size);
+        update_tiles(&self.plan, values, &network.tiles, batch_size, |index, state| {
+            let (kernels, tile) = (self.kernels, &network.tiles[index]);
+            match &network.layers()[tile.layer] {
+                Layer::Dense(dense) if batch_size == 1 => {
+                    update.apply_product(kernels, state, dense.outer_product(tile, &self.blocks[0]))
+                }
+                _ => self.with_gradient(index, |gradient| update.apply(kernels, state, gradient)),
+            }
+        })
+    }
+
+    /// Each thread takes a few blocks at a time through every layer, while they are in its cache.
+    fn propagate_group(&mut self, parameters: &[Line], step: u64, group: Node) {
+        let mut blocks = std::mem::take(&mut self.blocks);
+        let (kernels, layers) = (self.kernels, self.plan.network.layers());
+        let criterion = self.plan.recipe.criterion();
+        let most = BLOCKS_TOGETHER * MASK_BITS / self.plan.shard_rows().min(MASK_BITS);
+        let together = self.blocks_in_use.div_ceil(rayon::current_num_threads()).min(most);
+        let chunks = blocks[..self.blocks_in_use].par_chunks_mut(together);
+        chunks.enumerate().for_each(|(chunk, blocks)| {
+            for (index, block) in (chunk * together..).zip(blocks.iter_mut()) {
+                let shard = group.first() + (index / self.blocks_per_shard) as u32;
+                self.load_samples(step, shard, index % self.blocks_per_shard * MASK_BITS, block);
+            }
+            layers.iter().for_each(|layer| layer.forward(kernels, parameters, blocks));
+            blocks.iter_mut().for_each(|block| criterion.backward(kernels, block));
+            for (layer, prepared) in layers.iter().zip(&self.prepared).rev() {
+                layer.backward(kernels, prepared, blocks);
+            }
+        });
+        self.blocks = blocks;
+    }
+
+    /// Fills a block with a shard's samples in a step, after skipping those of its earlier blocks.
+    fn load_samples(&self, step: u64, shard: u32, skipped: usize, block: &mut Block) {
+        let (plan, kernels, (data, order)) = (&self.plan, self.kernels, self.shards.get(shard));
+        let (items, epoch) = (plan.items(step, shard), step / plan.steps_per_epoch());
+        let order = &order[items.end.min(items.start + skipped)..];
+        let samples = &order[..MASK_BITS.min(items.len().saturating_sub(skipped))];
+        let random = |purpose, item| {
+            Random::new(plan.recipe.seed, purpose, epoch, plan.sample_number(shard, item))
+        };
+        block.fill(kernels, samples.len(), |row, inputs| {
+            if let Some(&next) = order.get(row + SAMPLES_AHEAD) {
+                data.prefetch(next as usize);
+            }
+            let (item, image) = (samples[row], data.image(samples[row] as usize));
+            match &self.distorter {
+                None => plan.network.functions.pixel_map().write_inputs(kernels, image, inputs),
+                Some(distorter) => {
+                    distorter.distort(kernels, image, random(Purpose::Distortion, item), inputs)
+                }
+            }
+        });
+        block.labels.clear();
+        block.labels.extend(samples.iter().map(|&item| data.labels()[item as usize]));
+        if plan.recipe.dropout > 0.0 {
+            block.dropout_streams.clear();
+            let streams = samples.iter().map(|&item| random(Purpose::Dropout, item));
+            block.dropout_streams.extend(streams);
+        }
+    }
+
+    /// Adds the current group's gradient to the earlier ones, which frees the blocks for the next.
+    fn store_gradient(&mut self, group: Node) {
+        let (kernels, network) = (self.kernels, &self.plan.network);
+        let blocks = &self.blocks[..self.blocks_in_use];
+        self.earlier_groups.par_iter_mut().zip(&network.tiles).for_each(|(earlier, tile)| {
+            let push = |sums: &mut [Line]| earlier.push(group, sums, |a, b| kernels.add(a, b));
+            let layer = &network.layers()[tile.layer];
+            layer.with_gradient(kernels, tile, blocks, self.blocks_per_shard, push);
+        });
+    }
+
+    /// Passes one tile of the whole node's gradient to `take`.
+    fn with_gradient<T>(&self, index: usize, take: impl FnOnce(&[Line]) -> T) -> T {
+        let (tile, blocks) = (&self.plan.network.tiles[index], &self.blocks[..self.blocks_in_use]);
+        let layer = &self.plan.network.layers()[tile.layer];
+        layer.with_gradient(self.kernels, tile, blocks, self.blocks_per_shard, |sums| {
+            self.earlier_groups[index].finish_into(sums, |a, b| self.kernels.add(a, b));
+            take(sums)
+        })
+    }
+}

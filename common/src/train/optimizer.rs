@@ -1,0 +1,151 @@
+//! SGD, Adam and AdamW as PyTorch defines them, on one tile at a time.
+
+use fearless_simd::{Bytes, Simd, SimdBase, SimdFloat, SimdMask, dispatch, f32x16, u32x16};
+use rayon::prelude::*;
+
+use super::plan::Plan;
+use super::recipe::{Optimizer, Recipe};
+use crate::kernels::{Kernels, flush, load, store};
+use crate::layers::dense::OuterProduct;
+use crate::layers::packing::{Tile, split_tiles};
+use crate::tensor::{Line, PARALLEL_LINES};
+
+/// One tile of the parameters and of each moment. A moment that the optimizer lacks is empty.
+pub struct TileState<'a> {
+    pub parameters: &'a mut [Line],
+    first_moment: &'a mut [Line],
+    second_moment: &'a mut [Line],
+}
+
+/// Calls `update` on these tiles of the parameters and moments in `values`, and returns whether it
+/// always returned true. `passes` estimates its cost per tile, to decide whether threads will pay.
+pub fn update_tiles(
+    plan: &Plan,
+    values: &mut [Line],
+    tiles: &[Tile],
+    passes: usize,
+    update: impl Fn(usize, TileState) -> bool + Sync,
+) -> bool {
+    let mut buffers = values.chunks_mut(plan.network.lines());
+    let [parameters, mut first, mut second] =
+        [(); 3].map(|()| split_tiles(tiles, buffers.next().unwrap_or_default()));
+    let state = |parameters| TileState {
+        parameters,
+        first_moment: first.next().unwrap_or_default(),
+        second_moment: second.next().unwrap_or_default(),
+    };
+    let states: Vec<TileState> = parameters.map(state).collect();
+    let lines: usize = states.iter().map(|state| state.parameters.len()).sum();
+    let per_thread = if lines * passes > PARALLEL_LINES { 1 } else { usize::MAX };
+    states.into_par_iter().enumerate().with_min_len(per_thread).all(|(index, state)| {
+        let is_frozen = !plan.recipe.biases && tiles[index].is_biases;
+        is_frozen || update(index, state)
+    })
+}
+
+/// The constants of one step's update.
+#[derive(Clone, Copy)]
+pub struct Update {
+    rule: Rule,
+    per_sample: f32,
+    /// Weight decay that is added to the gradient (SGD, Adam).
+    decay: f32,
+    /// Weight decay that scales the parameters directly (AdamW).
+    shrink: f32,
+    rate: f32,
+}
+
+#[derive(Clone, Copy)]
+enum Rule {
+    Sgd,
+    Momentum(f32),
+    Adam { betas: [f32; 2], one_minus_betas: [f32; 2], bias_correction: f32, epsilon: f32 },
+}
+
+impl Update {
+    /// For a step on the whole batch.
+    pub fn of_step(plan: &Plan, step: u64) -> Self {
+        Self::new(&plan.recipe, plan.learning_rate(step), step + 1, plan.positions(step).len())
+    }
+
+    /// `count` numbers the step from 1, since the moments were last zero.
+    pub fn new(recipe: &Recipe, mut rate: f64, count: u64, samples: usize) -> Self {
+        let (decay, shrink) = match recipe.optimizer {
+            Optimizer::AdamW => (0.0, 1.0 - rate * recipe.weight_decay),
+            Optimizer::Sgd | Optimizer::Adam => (recipe.weight_decay, 1.0),
+        };
+        let rule = match recipe.optimizer {
+            Optimizer::Sgd if recipe.momentum == 0.0 => Rule::Sgd,
+            Optimizer::Sgd => Rule::Momentum(recipe.momentum as f32),
+            Optimizer::Adam | Optimizer::AdamW => {
+                let bias = recipe.betas.map(|beta| 1.0 - libm::pow(beta, count as f64));
+                rate /= bias[0];
+                Rule::Adam {
+                    betas: recipe.betas.map(|beta| beta as f32),
+                    one_minus_betas: recipe.betas.map(|beta| (1.0 - beta) as f32),
+                    bias_correction: (1.0 / bias[1].sqrt()) as f32,
+                    epsilon: recipe.epsilon as f32,
+                }
+            }
+        };
+        let per_sample = 1.0 / samples as f32;
+        Self { rule, per_sample, decay: decay as f32, shrink: shrink as f32, rate: rate as f32 }
+    }
+
+    /// Applies a gradient that is summed over the samples. False if a parameter is not finite.
+    pub fn apply(self, kernels: Kernels, state: TileState, gradient: &[Line]) -> bool {
+        self.apply_product(kernels, state, (&[1.0], gradient))
+    }
+
+    pub fn apply_product(self, kernels: Kernels, state: TileState, sums: OuterProduct) -> bool {
+        let TileState { parameters, first_moment: first, second_moment: second } = state;
+        dispatch!(kernels.0, simd => match self.rule {
+            Rule::Sgd => self.descend(simd, parameters, sums, #[inline(always)] |_, gradient| gradient),
+            Rule::Momentum(momentum) => {
+                self.descend(simd, parameters, sums, #[inline(always)] |index, gradient| {
+                    let velocity = flush(simd, load(simd, &first[index]) * momentum + gradient);
+                    first[index] = store(velocity);
+                    velocity
+                })
+            }
+            Rule::Adam { betas, one_minus_betas: rest, bias_correction, epsilon } => {
+                self.descend(simd, parameters, sums, #[inline(always)] |index, gradient| {
+                    let mean = load(simd, &first[index]) * betas[0] + gradient * rest[0];
+                    let square = load(simd, &second[index]) * betas[1] + gradient * gradient * rest[1];
+                    let (mean, square) = (flush(simd, mean), flush(simd, square));
+                    (first[index], second[index]) = (store(mean), store(square));
+                    mean / (square.sqrt() * bias_correction + epsilon)
+                })
+            }
+        })
+    }
+
+    #[inline(always)]
+    fn descend<S: Simd>(
+        self,
+        simd: S,
+        parameters: &mut [Line],
+        (factors, row): OuterProduct,
+        mut direction: impl FnMut(usize, f32x16<S>) -> f32x16<S>,
+    ) -> bool {
+        assert_eq!(parameters.len(), factors.len() * row.len());
+        // Without weight decay its terms change no bit.
+        let decays = self.decay != 0.0 || self.shrink != 1.0;
+        // As integers, infinity and every NaN are larger than any finite absolute value.
+        let (mut largest, mut index) = (u32x16::splat(simd, 0), 0);
+        for (parameters, &factor) in parameters.chunks_mut(row.len()).zip(factors) {
+            for (parameter, line) in parameters.iter_mut().zip(row) {
+                let mut old = load(simd, parameter);
+                let mut gradient = load(simd, line) * factor * self.per_sample;
+                if decays {
+                    (old, gradient) = (old * self.shrink, gradient + old * self.decay);
+                }
+                let new = old - direction(index, gradient) * self.rate;
+                largest = largest.max(new.abs().bitcast::<u32x16<S>>());
+                *parameter = store(flush(simd, new));
+                index += 1;
+            }
+        }
+        largest.simd_lt(f32::INFINITY.to_bits()).all_true()
+    }
+}
