@@ -25,8 +25,11 @@ impl Control {
     pub async fn run(self, verb: Verb) -> Result<()> {
         let mut remote = Remote::new(&self.dial).await?;
         let status = remote.status().await?;
-        let selections =
-            self.jobs.iter().map(|name| status.select(name)).collect::<Result<Vec<_>>>()?;
+        let selections = self
+            .jobs
+            .iter()
+            .map(|name| lockstep_jobs::Selection::find(&status, name))
+            .collect::<Result<Vec<_>>>()?;
         let ids = selections.iter().map(|selection| selection.id.to_owned()).collect();
         let changed = remote.control(verb, ids).await?;
 
@@ -36,7 +39,7 @@ impl Control {
                 let job = after.jobs.iter().find(|job| job.id == *id);
                 let remark = match job {
                     _ if changed.contains(id) => "",
-                    Some(job) if verb == Verb::Remove && job.has_ended() => {
+                    Some(job) if verb == Verb::Remove && job.state().has_ended() => {
                         ", kept for another submission"
                     }
                     _ => ", as it was",
@@ -44,7 +47,8 @@ impl Control {
                 let state = job.map_or("removed", |job| &job.state);
                 terminal::print(&format!("job {id}: {state}{remark}"))?;
             }
-            if selection.is_sweep() && after.select(selection.id).is_err() {
+            if selection.is_sweep() && lockstep_jobs::Selection::find(&after, selection.id).is_err()
+            {
                 terminal::print(&format!("sweep {}: removed", selection.id))?;
             }
         }

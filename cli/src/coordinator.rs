@@ -8,9 +8,8 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use clap::Args;
 use lockstep_common::limits;
-use lockstep_coordinator::{
-    Jobs, Listeners, MODEL, Notice, Options, Settings, StateFolder, Submission, Ticket,
-};
+use lockstep_coordinator::{Jobs, Listeners, Notice, Options, StateFolder};
+use lockstep_jobs::{MODEL, Settings, Submission, Ticket};
 use lockstep_proto::{Address, published_token_path};
 use signal_hook::consts::SIGABRT;
 use tracing::{error, info, info_span, warn};
@@ -156,7 +155,7 @@ fn log(ticket: &Ticket, notice: Notice, jobs: &Path) {
             epoch.longest_stall_seconds
         ),
         Notice::Point { step, scores } => info!("step {step}  {}", terminal::accuracies(&scores)),
-        Notice::Done { scores, fingerprint } => {
+        Notice::Ended(lockstep_coordinator::Ending::Done { scores, fingerprint }) => {
             info!("done: {}, fingerprint {fingerprint}", terminal::accuracies(&scores));
             info!("model: {}", jobs.join(&ticket.id).join(MODEL).display());
             if ticket.is_named_at_start {
@@ -165,8 +164,10 @@ fn log(ticket: &Ticket, notice: Notice, jobs: &Path) {
                 );
             }
         }
-        Notice::Failed(reason) => error!("{reason}"),
-        Notice::Stopped { saved_steps } => info!("stopped, with {saved_steps} step(s) saved"),
+        Notice::Ended(lockstep_coordinator::Ending::Failed(reason)) => error!("{reason}"),
+        Notice::Ended(lockstep_coordinator::Ending::Stopped { saved_steps }) => {
+            info!("stopped, with {saved_steps} step(s) saved")
+        }
     }
 }
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
-use lockstep_common::files::{self, Access};
+use lockstep_files::{self as files, Access};
 use sha2::{Digest, Sha256};
 
 const TIMEOUT: Duration = Duration::from_secs(30);

@@ -11,8 +11,8 @@ use clap::Args;
 use lockstep::datasets::{self, Origin};
 use lockstep::download::KNOWN;
 use lockstep_common::{Evaluation, Kernels, Model, Recipe};
-use lockstep_coordinator::RECIPE;
 use lockstep_formats::{Split, sheet};
+use lockstep_jobs::RECIPE;
 use serde_json::{Value, json};
 
 use crate::flags::{self, Dial};

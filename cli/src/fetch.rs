@@ -5,10 +5,11 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use clap::Args;
-use lockstep_common::{Model, files, limits};
-use lockstep_coordinator::{MODEL, RESULTS};
+use lockstep_common::{Model, limits};
+use lockstep_files as files;
+use lockstep_jobs::{LATEST, Selection};
+use lockstep_jobs::{MODEL, RESULTS};
 use lockstep_proto::wire::JobStatus;
-use lockstep_proto::{LATEST, Selection};
 
 use crate::flags::{Dial, STANDARD_STREAM};
 use crate::outputs::{Force, NamedFile, Outputs};
@@ -53,7 +54,7 @@ impl Fetch {
 
         let mut remote = Remote::new(&self.dial).await?;
         let status = remote.status().await?;
-        let selection = status.select(&self.job)?;
+        let selection = lockstep_jobs::Selection::find(&status, &self.job)?;
         let found = results(&mut remote, &selection, only).await?;
         if to_stdout {
             std::io::stdout().write_all(&found[0].1)?;
@@ -108,7 +109,7 @@ pub async fn result_of(model: &Path, file: &str, dial: &Dial) -> Result<Vec<u8>>
     };
     let mut remote = Remote::new(dial).await.with_context(|| format!("there is no file {id}"))?;
     let status = remote.status().await?;
-    remote.result(best(&status.select(id)?)?, file).await
+    remote.result(best(&lockstep_jobs::Selection::find(&status, id)?)?, file).await
 }
 
 /// Says which it is, if there was a choice.
@@ -121,7 +122,8 @@ fn best<'a>(selection: &Selection<'a>) -> Result<&'a JobStatus> {
         ));
     }
     if selection.is_sweep() {
-        let is_over = selection.jobs.iter().all(|job| job.has_ended()) && !selection.is_partial();
+        let is_over =
+            selection.jobs.iter().all(|job| job.state().has_ended()) && !selection.is_partial();
         let (when, settings) = (if is_over { "" } else { " so far" }, selection.settings(best));
         terminal::note(&format!(
             "the best job{when} is {} ({} {})",

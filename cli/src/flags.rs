@@ -6,7 +6,8 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use clap::builder::RangedU64ValueParser;
 use clap::{Args, ValueEnum};
-use lockstep_common::{Kernels, files};
+use lockstep_common::Kernels;
+use lockstep_files as files;
 use lockstep_proto::{Address, SHARED_MEMORY_FOLDER, TokenSource};
 
 pub const GRPC_ADDRESS: &str = "127.0.0.1:7420";

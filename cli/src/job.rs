@@ -6,8 +6,9 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use clap::{Args, ValueEnum};
 use lockstep::datasets;
-use lockstep_common::{Recipe, Shape, files, limits};
-use lockstep_coordinator::{InputFile, Inputs, MODEL, Spread};
+use lockstep_common::{Recipe, Shape, limits};
+use lockstep_files as files;
+use lockstep_jobs::{InputFile, Inputs, MODEL, Spread};
 use lockstep_proto::wire;
 
 use crate::flags::{self, Dial, STANDARD_STREAM};

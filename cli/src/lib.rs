@@ -14,8 +14,9 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 pub use lockstep_common::{Job, Kernels, Model, Recipe};
-pub use lockstep_coordinator::Epoch;
-use lockstep_coordinator::{Inputs, JobFolder, Notice, Submission, Ticket};
+use lockstep_coordinator::{JobFolder, Notice};
+pub use lockstep_jobs::Epoch;
+use lockstep_jobs::{Inputs, Submission, Ticket};
 use lockstep_proto::{SHARED_MEMORY_FOLDER, TokenSource};
 use tokio::sync::{mpsc, oneshot};
 
@@ -57,7 +58,8 @@ async fn run_cluster(
 ) -> Result<Model> {
     // A job's fields are public. If they were changed, its old id would resume another's checkpoint.
     let (data, start) = job.inputs();
-    let ticket = Ticket::of_job(&Job::new(job.plan.recipe, data.clone(), start.clone())?);
+    let ticket =
+        Ticket::new(&Job::new(job.plan.recipe, data.clone(), start.clone())?, Default::default());
     let memory_bytes =
         local::coordinator_memory(std::slice::from_ref(&ticket), 1, local::memory_bytes())?;
     let folder = JobFolder::open(&folder, &ticket, false)?;

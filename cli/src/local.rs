@@ -7,9 +7,9 @@ use std::pin::pin;
 use anyhow::{Context, Result};
 use lockstep_common::Kernels;
 use lockstep_coordinator::{
-    Credentials, Handle, Inputs, JobFolder, Jobs, Listeners, News, Notice, Options, Submission,
-    Ticket, check_fits,
+    Credentials, Handle, JobFolder, Jobs, Listeners, News, Notice, Options,
 };
+use lockstep_jobs::{Inputs, Submission, Ticket, check_fits};
 use lockstep_proto::{Address, Token, wire};
 use rlimit::Resource;
 use sysinfo::{MemoryRefreshKind, RefreshKind, System};
@@ -70,7 +70,7 @@ impl Local {
             let reason_to_stop = tokio::select! {
                 news = self.news.recv() => {
                     let Some((ticket, notice)) = news else { break };
-                    let has_ended = matches!(notice, Notice::Done { .. } | Notice::Failed(_));
+                    let has_ended = matches!(notice, Notice::Ended(lockstep_coordinator::Ending::Done { .. }) | Notice::Ended(lockstep_coordinator::Ending::Failed(_)));
                     self.unended -= usize::from(has_ended);
                     listen(&ticket, &notice).err().map(Err)
                 }

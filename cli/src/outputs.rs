@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use clap::Args;
-use lockstep_common::files::{self, Access};
+use lockstep_files::{self as files, Access};
 use same_file::Handle;
 
 use crate::flags::STANDARD_STREAM;

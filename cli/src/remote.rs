@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::{Result, anyhow, ensure};
 use futures::stream;
 use lockstep_common::{Model, limits};
-use lockstep_coordinator::{Epoch, InputFile, MODEL};
+use lockstep_jobs::{Epoch, InputFile, MODEL};
 use lockstep_proto::wire::control_request::Verb;
 use lockstep_proto::wire::{self, upload};
 use lockstep_proto::{Client, TokenSource, WrongCertificate, connect, describe, pieces};

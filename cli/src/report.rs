@@ -5,8 +5,8 @@ use std::collections::HashSet;
 use std::path::Path;
 
 use anyhow::{Result, bail};
-use lockstep_coordinator::{Epoch, Scores};
-use lockstep_proto::Selection;
+use lockstep_jobs::Selection;
+use lockstep_jobs::{Epoch, Scores};
 use lockstep_proto::wire::JobStatus;
 use serde_json::{Value, json};
 
@@ -44,10 +44,11 @@ impl Report {
         let jobs = &selection.jobs;
         PROGRESS.set_length(jobs.iter().map(|job| job.steps).sum());
         PROGRESS.set_position(
-            jobs.iter().map(|job| if job.has_ended() { job.steps } else { job.step }).sum(),
+            jobs.iter().map(|job| if job.state().has_ended() { job.steps } else { job.step }).sum(),
         );
         let count = |state| jobs.iter().filter(|job| job.state == state).count();
-        let hindrance = jobs.iter().find(|job| !job.has_ended()).filter(|_| count("running") == 0);
+        let hindrance =
+            jobs.iter().find(|job| !job.state().has_ended()).filter(|_| count("running") == 0);
         PROGRESS.set_message(match hindrance {
             Some(job) if job.reason.is_empty() => job.state.clone(),
             Some(job) => terminal::one_line(&job.reason),
@@ -57,7 +58,7 @@ impl Report {
             None => status::pace(jobs[0]).unwrap_or_default(),
         });
 
-        for job in jobs.iter().filter(|job| selection.is_sweep() && job.has_ended()) {
+        for job in jobs.iter().filter(|job| selection.is_sweep() && job.state().has_ended()) {
             if self.ended.borrow_mut().insert(job.id.clone()) {
                 let result = match &*job.state {
                     "done" => terminal::accuracies(&scores(job)),

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use clap::Args;
-use lockstep_coordinator::{MODEL, RESULTS, Submission};
+use lockstep_jobs::{MODEL, RESULTS, Submission};
 use lockstep_proto::wire;
 use serde_json::json;
 
@@ -98,7 +98,7 @@ impl Submit {
             }
         };
 
-        let selection = status.select(&id)?;
+        let selection = lockstep_jobs::Selection::find(&status, &id)?;
         let usual = || crate::train::default_folder(&name, &id);
         let out = self.out.clone().or_else(|| selection.is_sweep().then(usual));
         let Some(out) = out.filter(|_| selection.best().is_ok()) else {
@@ -125,7 +125,9 @@ impl Submit {
         if names.iter().any(|name| out.join(name).exists()) {
             let (submission, _) = Submission::new(&order.submission, &order.inputs)?;
             let mut remote = Remote::new(&self.dial).await?;
-            if let Ok(selection) = remote.status().await?.select(&submission.id) {
+            if let Ok(selection) =
+                lockstep_jobs::Selection::find(&remote.status().await?, &submission.id)
+            {
                 present = fetch::results(&mut remote, &selection, None).await.unwrap_or_default();
             }
         }
@@ -145,16 +147,16 @@ async fn wait(remote: &mut Remote, id: &str, report: &Report) -> Result<wire::St
     loop {
         let look = async {
             let status = remote.status().await?;
-            let selection = status.select(id)?;
+            let selection = lockstep_jobs::Selection::find(&status, id)?;
             report.progress(&selection)?;
             let job = selection.jobs[0];
-            if !selection.is_sweep() && (job.epoch > printed + 1 || job.has_ended()) {
+            if !selection.is_sweep() && (job.epoch > printed + 1 || job.state().has_ended()) {
                 for epoch in remote.epochs(id, printed).await? {
                     report.epoch(&epoch, job.epochs)?;
                     printed = epoch.epoch;
                 }
             }
-            let is_over = selection.jobs.iter().all(|job| job.has_ended());
+            let is_over = selection.jobs.iter().all(|job| job.state().has_ended());
             anyhow::Ok(is_over.then_some(status))
         };
         match look.await {

@@ -5,7 +5,7 @@ use clap::Args;
 use lockstep_common::{Recipe, limits};
 use lockstep_formats::chart::{self, Panel, Series};
 use lockstep_formats::write;
-use lockstep_proto::Selection;
+use lockstep_jobs::Selection;
 use lockstep_proto::wire::JobStatus;
 
 use crate::outputs::NamedFile;

@@ -8,7 +8,7 @@ use anyhow::Result;
 use clap::ValueEnum;
 use comfy_table::{Table, presets};
 use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
-use lockstep_coordinator::{Epoch, Scores};
+use lockstep_jobs::{Epoch, Scores};
 use tracing_subscriber::EnvFilter;
 
 /// Hidden unless a command gives it a place. All output makes way for it.

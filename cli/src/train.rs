@@ -8,8 +8,10 @@ use anyhow::{Result, ensure};
 use clap::Args;
 use lockstep::local::{Ending, Local, coordinator_memory};
 use lockstep_common::{Plan, limits};
-use lockstep_coordinator::{Handle, JobFolder, MODEL, Notice, RESULTS, Spread, Submission, Ticket};
-use lockstep_proto::{LATEST, wire};
+use lockstep_coordinator::{Handle, JobFolder, Notice};
+use lockstep_jobs::LATEST;
+use lockstep_jobs::{MODEL, RESULTS, Spread, Submission, Ticket};
+use lockstep_proto::wire;
 use tokio::process::Command;
 
 use crate::children::Children;
@@ -169,7 +171,7 @@ impl Train {
 
     fn print(&self, report: &Report, ticket: &Ticket, notice: &Notice) -> Result<()> {
         match notice {
-            Notice::Stopped { saved_steps } => {
+            Notice::Ended(lockstep_coordinator::Ending::Stopped { saved_steps }) => {
                 let resumes = format!("the same command resumes after step {saved_steps}");
                 terminal::note(&format!("job {} is stopped; {resumes}", ticket.id));
                 Ok(())
@@ -188,7 +190,7 @@ impl Train {
         out: &Path,
         outputs: &Outputs,
     ) -> Result<()> {
-        let selection = status.select(LATEST)?;
+        let selection = lockstep_jobs::Selection::find(&status, LATEST)?;
         let model = selection.best().ok().map(|best| self.folder(out, &best.id).join(MODEL));
         report.end(&selection, model.as_deref())?;
         if selection.is_sweep() {
@@ -214,14 +216,14 @@ impl Train {
                 Some(exit) = children.next_exit() => {
                     let (exit, status) = (exit?, handle.status().await?);
                     let has_begun = status.jobs.iter().any(|job| job.state != "waiting" || job.step > 0);
-                    if status.jobs.iter().any(|job| job.step < job.steps && !job.has_ended()) {
+                    if status.jobs.iter().any(|job| job.step < job.steps && !job.state().has_ended()) {
                         ensure!(!children.is_empty(), "the last worker has ended ({exit})");
                         // The job can do without a worker, but it would not start without it.
                         ensure!(has_begun, "a worker ended before the job began ({exit})");
                     }
                 }
                 _ = ticks.tick(), if self.grid.is_sweep() || !PROGRESS.is_hidden() => {
-                    report.progress(&handle.status().await?.select(LATEST)?)?;
+                    report.progress(&lockstep_jobs::Selection::find(&handle.status().await?, LATEST)?)?;
                 }
             }
         }

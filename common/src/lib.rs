@@ -13,7 +13,6 @@
 //! # anyhow::Ok(())
 //! ```
 
-pub mod files;
 pub mod limits;
 
 mod data;

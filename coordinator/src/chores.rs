@@ -188,7 +188,7 @@ impl Library {
         };
         let job = Arc::new(ticket.job(&inputs)?);
         // The ticket may not have known.
-        check(MemoryNeeds::of(&job, ticket.settings.spread))?;
+        check(MemoryNeeds::of(&job, ticket.settings.spread == lockstep_jobs::Spread::All))?;
         let checkpoint = folder.resume(&job)?;
         Ok((Run { job, folder, _inputs: inputs }, checkpoint))
     }

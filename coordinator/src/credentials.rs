@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use lockstep_common::files::{self, Access};
+use lockstep_files::{self as files, Access};
 use lockstep_proto::{SERVER_NAME, Token};
 use rcgen::{CertificateParams, DistinguishedName, KeyPair, date_time_ymd};
 use tokio::sync::watch;

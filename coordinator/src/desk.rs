@@ -21,9 +21,9 @@ use tracing::info;
 
 use crate::chores::Thread;
 use crate::driver::Handle;
-use crate::machine::{Epoch, Event, Record, Scores, Submission, Ticket, Wish, check_fits};
-use crate::session::printable;
+use crate::machine::{DesiredState, Epoch, Event, Record, Submission, Ticket, check_fits};
 use crate::storage::{self, DATA_FILE_BYTES, InputFile, MODEL, StateFolder};
+use lockstep_proto::printable;
 
 /// How long a pause or a cancellation waits for the job's last checkpoint.
 const CLOSING_PATIENCE: Duration = Duration::from_secs(20);
@@ -130,9 +130,11 @@ impl Desk {
         let record = self.record(id.to_owned()).await?;
         let state = record.status().state;
         let wish = match (verb, &*state) {
-            (Verb::Pause, "waiting" | "paused") => Some(Wish::Pause),
-            (Verb::Cancel, "waiting" | "paused" | "cancelled") => Some(Wish::Cancel),
-            (Verb::Resume, "waiting" | "paused" | "cancelled" | "failed") => Some(Wish::Run),
+            (Verb::Pause, "waiting" | "paused") => Some(DesiredState::Pause),
+            (Verb::Cancel, "waiting" | "paused" | "cancelled") => Some(DesiredState::Cancel),
+            (Verb::Resume, "waiting" | "paused" | "cancelled" | "failed") => {
+                Some(DesiredState::Run)
+            }
             (Verb::Remove, "done" | "failed" | "cancelled") => None,
             (Verb::Remove, _) => {
                 return Ok(Err(format!("job {id} has not ended; cancel it first")));
@@ -141,7 +143,10 @@ impl Desk {
         };
         match wish {
             Some(wish) => {
-                self.change(move |state| state.update_job(Ticket { wish, ..record.ticket })).await?
+                self.change(move |state| {
+                    state.update_job(Ticket { desired: wish, ..record.ticket })
+                })
+                .await?
             }
             None => self.remove_job(id.to_owned()).await?,
         }
@@ -328,59 +333,5 @@ impl Desk {
             (tickets.collect(), cluster.submissions().to_vec())
         };
         self.handle.ask(copy).await
-    }
-}
-
-impl From<&Epoch> for wire::Epoch {
-    fn from(from: &Epoch) -> Self {
-        let Epoch {
-            epoch,
-            step,
-            samples,
-            loss,
-            scores,
-            train_seconds,
-            longest_stall_seconds,
-            total_seconds,
-        } = *from;
-        let Scores { test_accuracy, validation_accuracy, .. } = scores;
-        Self {
-            epoch,
-            step,
-            samples,
-            loss,
-            test_accuracy,
-            validation_accuracy,
-            train_seconds,
-            longest_stall_seconds,
-            total_seconds,
-        }
-    }
-}
-
-impl From<wire::Epoch> for Epoch {
-    fn from(from: wire::Epoch) -> Self {
-        let wire::Epoch {
-            epoch,
-            step,
-            samples,
-            loss,
-            train_seconds,
-            longest_stall_seconds,
-            total_seconds,
-            ..
-        } = from;
-        let wire::Epoch { test_accuracy, validation_accuracy, .. } = from;
-        let scores = Scores { test_accuracy, validation_accuracy, train_accuracy: None };
-        Self {
-            epoch,
-            step,
-            samples,
-            loss,
-            scores,
-            train_seconds,
-            longest_stall_seconds,
-            total_seconds,
-        }
     }
 }

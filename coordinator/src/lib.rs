@@ -13,7 +13,6 @@ mod http;
 mod machine;
 mod session;
 mod storage;
-mod submission;
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
@@ -27,10 +26,9 @@ use tokio::sync::mpsc;
 
 pub use credentials::Credentials;
 pub use driver::{Handle, News};
-pub use machine::{
-    Epoch, Notice, Scores, Settings, Spread, Submission, Ticket, check_fits, is_worth_splitting,
-};
-pub use storage::{InputFile, Inputs, JobFolder, MODEL, RECIPE, RESULTS, StateFolder};
+use lockstep_jobs::{Inputs, Submission, Ticket};
+pub use machine::{Ending, Notice, is_worth_splitting};
+pub use storage::{JobFolder, StateFolder};
 
 use chores::Library;
 use machine::{Cluster, Progress, Record};

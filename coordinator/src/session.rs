@@ -8,7 +8,7 @@ use std::time::Duration;
 use futures::stream::{self, BoxStream, StreamExt};
 use lockstep_common::limits;
 use lockstep_proto::wire::{self, order, report};
-use lockstep_proto::{Inbox, Offer, Payload, describe};
+use lockstep_proto::{Inbox, Offer, Payload, describe, printable};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Code, Status, Streaming};
@@ -222,13 +222,4 @@ fn refuse_oversized(status: Status) -> Status {
         Code::OutOfRange => Status::failed_precondition(status.message()),
         _ => status,
     }
-}
-
-/// Another's words, cut short and with nothing in them that a terminal or a log would act on.
-pub(crate) fn printable(text: &str) -> String {
-    let escape = |character: char| match character {
-        '\'' | '"' | '\\' => character.to_string(),
-        _ => character.escape_debug().to_string(),
-    };
-    text.chars().take(limits::NAME_CHARACTERS).map(escape).collect()
 }

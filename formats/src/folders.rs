@@ -5,7 +5,8 @@ use std::io::BufReader;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use lockstep_common::{Dataset, files, limits, natural_order};
+use lockstep_common::{Dataset, limits, natural_order};
+use lockstep_files as files;
 use unicode_normalization::UnicodeNormalization;
 use walkdir::WalkDir;
 

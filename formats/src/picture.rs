@@ -6,7 +6,8 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 use image::imageops::FilterType;
 use image::{DynamicImage, ImageDecoder, ImageError, ImageReader, Limits, Pixel, Rgb, RgbImage};
-use lockstep_common::{Dataset, Model, Shape, files, limits};
+use lockstep_common::{Dataset, Model, Shape, limits};
+use lockstep_files as files;
 use rayon::prelude::*;
 
 use crate::budget::Budget;

@@ -6,7 +6,8 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail, ensure};
 use flate2::bufread::MultiGzDecoder;
-use lockstep_common::{Dataset, Shape, files, limits};
+use lockstep_common::{Dataset, Shape, limits};
+use lockstep_files as files;
 
 use crate::archive::{Archive, read_npy};
 use crate::{csv, folders, idx, parquet};

@@ -5,8 +5,8 @@ use std::path::{Component, Path};
 
 use anyhow::{Context, Result, ensure};
 use image::{ExtendedColorType, ImageFormat};
-use lockstep_common::files::{self, Access};
 use lockstep_common::{Dataset, Shape};
+use lockstep_files::{self as files, Access};
 use ndarray::{Array2, ArrayViewD};
 use ndarray_npy::{WritableElement, WriteNpyExt};
 use rayon::prelude::*;

@@ -41,7 +41,9 @@ fn import(names: &str, widths: &[usize], layout: Layout, shape: Option<Shape>) -
     let (model, mut arrays, mut expected) = (model(widths), Vec::new(), Vec::new());
     let names: Vec<_> = names.split(' ').collect();
     assert_eq!(names.len(), 2 * (widths.len() - 1));
-    for ((weights, biases), names) in model.layers().into_iter().zip(names.chunks(2)) {
+    for ([(_, weights), (_, biases)], names) in
+        model.tensors().as_chunks().0.iter().zip(names.chunks(2))
+    {
         expected.extend(weights.iter().copied());
         expected.extend(biases.iter().map(|&bias| if names[1] == "-" { 0.0 } else { bias }));
         let (weights, biases) = (weights.to_owned().into_dyn(), biases.to_owned().into_dyn());

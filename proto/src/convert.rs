@@ -1,9 +1,10 @@
-//! Between the wire's types and the arithmetic's. What comes off the wire is checked here.
+//! Converts between the wire's types and those of `lockstep-common`.
+//! What comes off the wire is checked here.
 
 use anyhow::Result;
 use lockstep_common::{ARITHMETIC_VERSION, Job, Kernels, Node, Plan, Recipe, Shape, State, Tensor};
 
-use crate::{PROTOCOL_VERSION, wire};
+use crate::wire::{self, PROTOCOL_VERSION};
 
 impl wire::Hello {
     /// The fields by which this process proves that it fits a cluster.
@@ -68,13 +69,5 @@ impl wire::Totals {
         let state = State { step, epoch_loss, epoch_samples, values };
         state.check(plan)?;
         Ok(state)
-    }
-}
-
-impl std::fmt::Display for wire::WorkerEvent {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let Self { worker, kind, reason, .. } = self;
-        write!(f, "worker {worker} {}{kind}", if kind == "lost" { "is " } else { "" })?;
-        if reason.is_empty() { Ok(()) } else { write!(f, ": {reason}") }
     }
 }

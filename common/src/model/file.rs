@@ -11,8 +11,8 @@ use sha2::{Digest, Sha256};
 
 use super::network::{Functions, Network};
 use crate::data::image::Shape;
-use crate::files::{self, Access};
 use crate::limits;
+use lockstep_files::{self as files, Access};
 
 const FORMAT_VERSION: u32 = 1;
 

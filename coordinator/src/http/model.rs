@@ -50,7 +50,7 @@ pub(super) async fn predict(
     let latest_done =
         latest_done.map(|job| job.sweeps.last().map_or(&job.id, |point| &point.sweep));
     let name = job.as_ref().or(latest_done).context("no job is done, so there is no model")?;
-    let id = status.select(name)?.best()?.id.clone();
+    let id = lockstep_jobs::Selection::find(&status, name)?.best()?.id.clone();
     let kernels = service.kernels;
     let answer = service.with_model(id.clone(), move |model| {
         let pixels = picture::prepare_bytes(&body, &model).context("cannot use the picture")?;

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use lockstep_common::{Diverged, Kernels, Line, Plan, State, Sum};
-use serde::{Deserialize, Serialize};
+use lockstep_jobs::{Epoch, Scores};
 use tracing::{info, warn};
 
 use super::meter::EpochTimes;
@@ -28,46 +28,11 @@ pub struct Checkpoint {
     pub history: VecDeque<Epoch>,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Epoch {
-    /// Counted from 1.
-    pub epoch: u64,
-    /// The steps done since the job began.
-    pub step: u64,
-    pub samples: u64,
-    pub loss: f64,
-    #[serde(flatten)]
-    pub scores: Scores,
-    pub train_seconds: f64,
-    /// The longest time in which the job did not move on.
-    pub longest_stall_seconds: f64,
-    /// The `train_seconds` of all the epochs up to this one, or 0 if they were not added up.
-    #[serde(default)]
-    pub total_seconds: f64,
-}
-
-impl Epoch {
-    /// The time that a job has trained for. A history may have lost its first epochs.
-    pub(super) fn total_seconds(history: &VecDeque<Epoch>) -> f64 {
-        let listed: f64 = history.iter().map(|epoch| epoch.train_seconds).sum();
-        history.back().map_or(0.0, |last| last.total_seconds.max(listed))
-    }
-}
-
 /// Why a checkpoint could not be written.
 pub struct SaveError {
     pub reason: String,
     /// Whether trying again is of no use.
     pub is_permanent: bool,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Scores {
-    pub test_accuracy: f64,
-    pub validation_accuracy: Option<f64>,
-    /// Only at a point of the learning curve.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub train_accuracy: Option<f64>,
 }
 
 #[derive(Clone, Debug)]
@@ -78,6 +43,11 @@ pub enum Notice {
         step: u64,
         scores: Scores,
     },
+    Ended(Ending),
+}
+
+#[derive(Clone, Debug)]
+pub enum Ending {
     Done {
         scores: Scores,
         fingerprint: String,
@@ -127,8 +97,10 @@ impl Ledger {
         eval_every: Option<NonZeroU64>,
         Checkpoint { state, mut history }: Checkpoint,
     ) -> Self {
-        let total_seconds = Epoch::total_seconds(&history);
-        history.back_mut().into_iter().for_each(|last| last.total_seconds = total_seconds);
+        if let Some(last) = Epoch::last_of(&history) {
+            history.pop_back();
+            history.push_back(last);
+        }
         Self {
             plan,
             saved_step: state.step,
@@ -260,8 +232,10 @@ impl Ledger {
                 }
                 (self.saved_step, self.fingerprint) = (step, fingerprint.clone());
                 let scores = self.last_epoch().map(|last| last.scores).unwrap_or_default();
-                self.notices
-                    .extend(fingerprint.map(|fingerprint| Notice::Done { scores, fingerprint }));
+                self.notices.extend(
+                    fingerprint
+                        .map(|fingerprint| Notice::Ended(Ending::Done { scores, fingerprint })),
+                );
             }
             Err(SaveError { reason, is_permanent: true }) => self.failure = Some(reason),
             Err(SaveError { reason: error, .. }) => {
@@ -294,13 +268,13 @@ impl Ledger {
         if let Some(failure) = self.failure.clone().filter(|_| self.unscored.is_empty())
             && !std::mem::replace(&mut self.has_announced_failure, true)
         {
-            self.notices.push(Notice::Failed(failure));
+            self.notices.push(Notice::Ended(Ending::Failed(failure)));
         }
         if self.has_tried_last_save
             && matches!(self.saving, Saving::Nothing)
             && !std::mem::replace(&mut self.has_stopped, true)
         {
-            self.notices.push(Notice::Stopped { saved_steps: self.saved_step });
+            self.notices.push(Notice::Ended(Ending::Stopped { saved_steps: self.saved_step }));
         }
         self.notices.drain(..).map(Chore::Announce).chain(save).collect()
     }

@@ -7,7 +7,6 @@ mod cluster;
 mod dispatch;
 mod forecast;
 mod ledger;
-mod memory;
 mod meter;
 mod placement;
 mod record;
@@ -20,19 +19,20 @@ mod team;
 mod worker;
 
 use std::collections::BTreeMap;
-use std::num::NonZeroU64;
 use std::sync::Arc;
 use std::time::Duration;
 
 use lockstep_common::{Job, Kernels, Sum, Tensor};
 use lockstep_proto::wire::{self, order};
-use serde::{Deserialize, Serialize};
 
 pub use cluster::{Cluster, Event, RunId};
-pub use ledger::{Checkpoint, Epoch, Notice, SaveError, Scores};
-pub use memory::{MemoryNeeds, check_fits};
-pub use record::{Member, Outcome, Progress, Record, Submission, Ticket, Wish};
-pub use team::{Spread, is_worth_splitting};
+pub use ledger::{Checkpoint, Ending, Notice, SaveError};
+pub use lockstep_jobs::{
+    DesiredState, Epoch, Member, MemoryNeeds, Scores, Settings, Spread, Submission, Ticket,
+    check_fits,
+};
+pub use record::{Outcome, Progress, Record};
+pub use team::is_worth_splitting;
 pub use worker::{OVER_GRPC, Profile, WorkerId};
 
 use ledger::Ledger;
@@ -74,19 +74,6 @@ pub enum Chore {
     Close(Option<Progress>),
 }
 
-/// How a job is run. None of it changes a bit of the result.
-#[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
-pub struct Settings {
-    pub spread: Spread,
-    /// Holds back only the start.
-    pub min_workers: usize,
-    /// Each worker uses all the cores that they have together, so under `auto` one is enough.
-    pub workers_overlap: bool,
-    /// The steps between two points of the learning curve.
-    pub eval_every: Option<NonZeroU64>,
-}
-
 /// Runs one job on the workers that it is lent.
 struct Machine {
     job: Arc<Job>,
@@ -121,7 +108,7 @@ impl Machine {
         Self {
             wire_plan: wire::Plan::new(&job, &ticket.data),
             ledger: Ledger::new(now, job.plan.clone(), settings.eval_every, from),
-            memory: MemoryNeeds::of(&job, settings.spread),
+            memory: MemoryNeeds::of(&job, settings.spread == Spread::All),
             meter: Meter::default(),
             workers: Workers::new(),
             typical_speed: Speed::guess(&job.plan),
@@ -164,7 +151,7 @@ impl Machine {
     /// How many workers could make its steps faster.
     fn appetite(&self) -> usize {
         let plan = &self.job.plan;
-        let splits = self.settings.spread == Spread::All || plan.is_worth_splitting();
+        let splits = self.settings.spread == Spread::All || is_worth_splitting(plan);
         let to_start = if self.has_started { 1 } else { self.settings.min_workers };
         to_start.max(if splits { plan.shards() as usize } else { 1 })
     }

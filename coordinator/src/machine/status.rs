@@ -25,7 +25,7 @@ impl Machine {
             samples_per_second: rate,
             seconds_left: rate.map(|rate| samples_left as f64 / rate),
             step_seconds,
-            ..ticket.status(state, reason, step, ledger.last_epoch())
+            ..super::record::ticket_status(ticket, state, reason, step, ledger.last_epoch())
         }
     }
 

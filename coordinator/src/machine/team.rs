@@ -6,12 +6,11 @@
 use std::time::Duration;
 
 use lockstep_common::Plan;
-use serde::{Deserialize, Serialize};
 use tracing::info;
 
 use super::forecast::Forecast;
 use super::speed::median;
-use super::{Settings, Time, WorkerId, Workers};
+use super::{Settings, Spread, Time, WorkerId, Workers};
 
 /// A team is judged on at least this much time and this many measurements.
 const WINDOW: Duration = Duration::from_millis(200);
@@ -24,16 +23,6 @@ const REST_PER_LOSS: f64 = 50.0;
 const SHORTEST_REST: Duration = Duration::from_secs(1);
 /// Once every challenger has lost.
 const LONG_REST: Duration = Duration::from_secs(30);
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Spread {
-    /// As many workers as make a step fastest.
-    #[default]
-    Auto,
-    /// Every worker, up to the number of shards.
-    All,
-}
 
 pub(super) struct Team {
     holds_trials: bool,

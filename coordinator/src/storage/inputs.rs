@@ -1,7 +1,4 @@
 //! The data and the starting models of a coordinator's jobs, each stored once under its SHA-256.
-//!
-//! A data file is a line with the format's version, a line of JSON, and then the training and the
-//! test set, each as its images and then its labels. A model's is the model file.
 
 use std::collections::{BTreeSet, HashMap};
 use std::path::PathBuf;
@@ -9,29 +6,9 @@ use std::sync::{Arc, Mutex, Weak};
 
 use anyhow::{Context, Result, bail, ensure};
 use bytes::Bytes;
-use lockstep_common::files::{self, Access};
-use lockstep_common::{Data, Dataset, Model, Shape, limits};
-use serde::{Deserialize, Serialize};
-
-use super::sealed::{JSON_BYTES, sha256};
-
-const FIRST_LINE: &str = "lockstep data 1";
-
-pub(crate) const DATA_FILE_BYTES: u64 =
-    2 * (limits::DATA_BYTES + size_of::<u16>() * limits::SAMPLES) as u64 + JSON_BYTES;
-
-/// What a job is made of, besides its recipe.
-#[derive(Clone)]
-pub struct Inputs {
-    pub data: Arc<Data>,
-    pub start: Option<Model>,
-}
-
-/// An input as it is sent and stored.
-pub struct InputFile {
-    pub hash: String,
-    pub bytes: Bytes,
-}
+use lockstep_common::{Data, Model};
+use lockstep_files::{self as files, Access};
+use lockstep_jobs::{DATA_FILE_BYTES, InputFile, Inputs, decode_data};
 
 pub(crate) struct InputFolder {
     path: PathBuf,
@@ -43,30 +20,6 @@ struct Memory {
     in_use: HashMap<String, Weak<Data>>,
     /// The next job is likely to want it too.
     last: Option<(String, Arc<Data>)>,
-}
-
-#[derive(Serialize, Deserialize)]
-struct Split {
-    image: Shape,
-    samples: usize,
-    classes: Vec<String>,
-}
-
-impl InputFile {
-    pub fn new(bytes: Vec<u8>) -> Self {
-        Self { hash: sha256(&bytes), bytes: bytes.into() }
-    }
-
-    pub fn of_data(Data { train, test }: &Data) -> Self {
-        let header = [train, test].map(|set| Split {
-            image: set.shape(),
-            samples: set.len(),
-            classes: set.names().to_vec(),
-        });
-        let header = format!("{FIRST_LINE}\n{}\n", serde_json::json!(header));
-        let body = [train, test].map(|set| [set.images(), bytemuck::cast_slice(set.labels())]);
-        Self::new([&[header.as_bytes()][..], body.as_flattened()].concat().concat())
-    }
 }
 
 impl InputFolder {
@@ -95,7 +48,7 @@ impl InputFolder {
             Some(loaded) => loaded,
             None => {
                 memory.last = None;
-                Arc::new(decode(&self.read(data)?).context("the data is not usable")?)
+                Arc::new(decode_data(&self.read(data)?).context("the data is not usable")?)
             }
         };
         memory.in_use.retain(|_, data| data.strong_count() > 0);
@@ -131,26 +84,10 @@ impl InputFolder {
     }
 }
 
-fn decode(bytes: &[u8]) -> Result<Data> {
-    let mut parts = bytes.splitn(3, |&byte| byte == b'\n');
-    let [first_line, header, mut rest] = [(); 3].map(|()| parts.next().unwrap_or_default());
-    ensure!(first_line == FIRST_LINE.as_bytes(), "it does not begin with `{FIRST_LINE}`");
-    let splits: [Split; 2] = serde_json::from_slice(header)?;
-    let [train, test] = splits.map(|Split { image, samples, classes }| {
-        image.check(samples)?;
-        ensure!(classes.len() <= limits::CLASSES, "it has too many classes");
-        let mut take = |bytes| rest.split_off(..bytes).context("it is cut off");
-        let (images, labels) = (take(samples * image.pixels())?, take(samples * size_of::<u16>())?);
-        let name = |&pair| classes.get(usize::from(u16::from_le_bytes(pair)));
-        let labels: Option<Vec<_>> = labels.as_chunks().0.iter().map(name).collect();
-        let set = Dataset::unlabelled(image, images.to_vec())?;
-        set.with_labels(&labels.context("a label has no class")?)?.with_names(classes)
-    });
-    Ok(Data { train: train?, test: test? })
-}
-
 #[cfg(test)]
 mod tests {
+    use lockstep_common::Dataset;
+
     use super::*;
 
     fn data() -> Data {
@@ -168,16 +105,5 @@ mod tests {
         assert_eq!((&first.train, &first.test), (&data.train, &data.test));
         assert!(Arc::ptr_eq(&first, &second));
         assert!(inputs.has("../credentials/token").is_err());
-    }
-
-    #[test]
-    fn a_file_that_is_cut_off_is_refused_and_no_changed_byte_panics() {
-        let bytes = InputFile::of_data(&data()).bytes;
-        for place in 0..bytes.len() {
-            assert!(decode(&bytes[..place]).is_err(), "{place}");
-            for byte in [b'0', b'9', 255] {
-                let _ = decode(&[&bytes[..place], &[byte], &bytes[place + 1..]].concat());
-            }
-        }
     }
 }

@@ -4,8 +4,9 @@ use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 
 use anyhow::{Context, Result, bail, ensure};
-use lockstep_common::files::{self, Access};
 use lockstep_common::{Job, limits};
+use lockstep_files::{self as files, Access};
+use lockstep_jobs::{CURVES, EPOCHS, MODEL, RECIPE, sha256};
 use serde::{Deserialize, Serialize};
 use tracing::{info, warn};
 
@@ -13,13 +14,6 @@ use super::checkpoint::{self, Header, Unusable};
 use super::lock::{FolderTaken, Lock};
 use super::{curves, sealed};
 use crate::machine::{Checkpoint, Outcome, Progress, Ticket};
-
-pub const MODEL: &str = "model.safetensors";
-pub const RECIPE: &str = "full-recipe.toml";
-pub(super) const EPOCHS: &str = "epochs.csv";
-pub(super) const CURVES: &str = "curves.svg";
-/// What a job that is done leaves for its user.
-pub const RESULTS: [&str; 4] = [MODEL, RECIPE, EPOCHS, CURVES];
 
 pub(super) const JOB_ID: &str = "job-id";
 /// The name carries the format's version.
@@ -132,7 +126,7 @@ impl JobFolder {
             let model = job.model(&checkpoint.state);
             let bytes = model.encode()?;
             self.write_results(&[(MODEL, &bytes)])?;
-            (model.fingerprint(), Some(sealed::sha256(bytes)))
+            (model.fingerprint(), Some(sha256(bytes)))
         };
         self.write_checkpoint(job, checkpoint)?;
         let outcome = Some(Outcome::Done { fingerprint: fingerprint.clone() });

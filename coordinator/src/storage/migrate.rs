@@ -9,7 +9,8 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use itertools::Itertools;
-use lockstep_common::{files, natural_order};
+use lockstep_common::natural_order;
+use lockstep_files as files;
 use serde::Deserialize;
 use tracing::warn;
 

@@ -11,9 +11,8 @@ mod results;
 mod sealed;
 mod state;
 
-pub(crate) use inputs::DATA_FILE_BYTES;
-pub use inputs::{InputFile, Inputs};
-pub use job::{JobFolder, MODEL, RECIPE, RESULTS};
+pub use job::JobFolder;
 pub(crate) use lock::FolderTaken;
+pub use lockstep_jobs::{DATA_FILE_BYTES, InputFile, Inputs, MODEL};
 pub(crate) use results::{open_model, rebuild_model, small_result};
 pub use state::StateFolder;

@@ -5,10 +5,11 @@ use std::io::Seek;
 
 use anyhow::{Context, Result, ensure};
 use lockstep_common::Model;
+use lockstep_jobs::{CURVES, EPOCHS, MODEL, RECIPE, RESULTS};
 use sha2::{Digest, Sha256};
 
 use super::curves;
-use super::job::{self, CURVES, EPOCHS, JobFolder, MODEL, RECIPE, RESULTS, StoredOutcome};
+use super::job::{self, JobFolder, StoredOutcome};
 use super::state::StateFolder;
 use crate::machine::{Outcome, Ticket};
 

@@ -3,11 +3,11 @@
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use lockstep_common::files::{self, Access};
+use lockstep_files::{self as files, Access};
+use lockstep_jobs::sha256;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
-use sha2::{Digest, Sha256};
 
 /// Far more than a ticket, a sweep or a history of a thousand epochs takes.
 pub(super) const JSON_BYTES: u64 = 4 << 20;
@@ -40,10 +40,6 @@ pub(super) fn read<T: DeserializeOwned>(path: &Path) -> Result<Option<T>> {
     };
     let value = files::read_if_exists(path, JSON_BYTES)?.map(unseal).transpose();
     value.with_context(|| format!("cannot read {}", path.display()))
-}
-
-pub(super) fn sha256(bytes: impl AsRef<[u8]>) -> String {
-    format!("{:x}", Sha256::digest(bytes))
 }
 
 #[cfg(test)]

@@ -8,18 +8,19 @@ use std::fs::File;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use lockstep_common::files::{self, Access};
 use lockstep_common::limits;
+use lockstep_files::{self as files, Access};
+use lockstep_jobs::InputFile;
 use tracing::{info, warn};
 
 use super::crashes::CrashLog;
-use super::inputs::{InputFile, InputFolder};
+use super::inputs::InputFolder;
 use super::job::{self, JOB_ID, JobFolder, OUTCOME};
 use super::lock::{FolderTaken, Lock};
 use super::migrate;
 use super::sealed::{self, Damaged};
 use crate::credentials::Credentials;
-use crate::machine::{Outcome, Progress, Record, Settings, Submission, Ticket, Wish};
+use crate::machine::{DesiredState, Outcome, Progress, Record, Settings, Submission, Ticket};
 
 const JOBS: &str = "jobs";
 const SUBMISSIONS: &str = "submissions";
@@ -98,13 +99,15 @@ impl StateFolder {
             if last.id == named.id && !(fresh && record.is_done()) {
                 return self.write_ticket(&Ticket { settings, ..last.clone() });
             }
-            let (id, wish) = (&last.id, if record.is_due() { Wish::Pause } else { last.wish });
+            let (id, wish) =
+                (&last.id, if record.is_due() { DesiredState::Pause } else { last.desired });
             if record.is_due() {
                 info!("job {id} is paused, since another is named; `lockstep resume` resumes it");
             }
-            self.write_ticket(&Ticket { is_named_at_start: false, wish, ..last.clone() })?;
+            self.write_ticket(&Ticket { is_named_at_start: false, desired: wish, ..last.clone() })?;
         }
-        let mut named = [Ticket { settings, is_named_at_start: true, wish: Wish::Run, ..named }];
+        let mut named =
+            [Ticket { settings, is_named_at_start: true, desired: DesiredState::Run, ..named }];
         let mut submission = Submission::of_one(&named[0]);
         Self::number(&mut submission, &mut named, &tickets, &submissions)?;
         // If this is cut short, the next start must not take the job for one that it has named.
@@ -204,7 +207,7 @@ impl StateFolder {
         self.write_ticket(&ticket)?;
         let record = self.record(ticket);
         let has_failed = matches!(record.outcome, Some(Outcome::Failed { .. }));
-        if has_failed && record.ticket.wish == Wish::Run {
+        if has_failed && record.ticket.desired == DesiredState::Run {
             files::remove(&self.job_path(&record.ticket.id).join(OUTCOME))?;
             return Ok(self.record(record.ticket));
         }

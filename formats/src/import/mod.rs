@@ -9,7 +9,8 @@ mod readings;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
-use lockstep_common::{Functions, Model, Network, Shape, files, limits, natural_order};
+use lockstep_common::{Functions, Model, Network, Shape, limits, natural_order};
+use lockstep_files as files;
 
 use self::names::{Name, Role};
 use self::readings::Reading;

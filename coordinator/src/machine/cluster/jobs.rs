@@ -7,8 +7,8 @@ use lockstep_common::Job;
 
 use super::{Cluster, RunId};
 use crate::machine::{
-    Action, Checkpoint, Chore, Epoch, Machine, Notice, Outcome, Progress, Record, Submission,
-    Ticket, Time, Wish, check_fits,
+    Action, Checkpoint, Chore, DesiredState, Epoch, Machine, Notice, Outcome, Progress, Record,
+    Submission, Ticket, Time, check_fits,
 };
 
 /// How many jobs may be open beyond one per worker: those that are being saved, that have lost
@@ -67,7 +67,9 @@ impl Cluster {
         let id = record.ticket.id.clone();
         match self.records.get_mut(&id) {
             // The job may have got further, or have ended, since that record was read.
-            Some(known) if self.open.contains_key(&id) || record.ticket.wish != Wish::Run => {
+            Some(known)
+                if self.open.contains_key(&id) || record.ticket.desired != DesiredState::Run =>
+            {
                 known.ticket = record.ticket
             }
             _ => drop(self.records.insert(id, record)),
@@ -128,13 +130,16 @@ impl Cluster {
                 let machine = Machine::new(now, job, &self.records[&id].ticket, self.kernels, from);
                 self.machines.insert(run, machine);
             }
-            Err(reason) => self.pass_on(run, Chore::Announce(Notice::Failed(reason))),
+            Err(reason) => self.pass_on(
+                run,
+                Chore::Announce(Notice::Ended(crate::machine::Ending::Failed(reason))),
+            ),
         }
     }
 
     pub(super) fn stop_unwanted(&mut self, now: Time) {
         for (id, &run) in &self.open {
-            if self.is_stopping || self.records[id].ticket.wish != Wish::Run {
+            if self.is_stopping || self.records[id].ticket.desired != DesiredState::Run {
                 self.machines.entry(run).and_modify(|machine| machine.stop(now));
             }
         }
@@ -144,13 +149,15 @@ impl Cluster {
     pub(super) fn pass_on(&mut self, run: RunId, chore: Chore) {
         let Some(id) = self.job_of(run) else { return };
         let ending = match &chore {
-            Chore::Announce(Notice::Done { fingerprint, .. }) => {
-                Some((Some(Outcome::Done { fingerprint: fingerprint.clone() }), None))
-            }
-            Chore::Announce(Notice::Failed(reason)) => {
+            Chore::Announce(Notice::Ended(crate::machine::Ending::Done {
+                fingerprint, ..
+            })) => Some((Some(Outcome::Done { fingerprint: fingerprint.clone() }), None)),
+            Chore::Announce(Notice::Ended(crate::machine::Ending::Failed(reason))) => {
                 Some((Some(Outcome::Failed { reason: reason.clone() }), None))
             }
-            Chore::Announce(Notice::Stopped { saved_steps }) => Some((None, Some(*saved_steps))),
+            Chore::Announce(Notice::Ended(crate::machine::Ending::Stopped { saved_steps })) => {
+                Some((None, Some(*saved_steps)))
+            }
             _ => None,
         };
         self.actions.push(Action::Chore(run, chore));

@@ -11,7 +11,7 @@ use super::process::{Process, Wake};
 use super::shelf::job;
 use super::world::{Happening, World, millis};
 use crate::chores::score;
-use crate::machine::{Cluster, Event, Spread, Wish};
+use crate::machine::{Cluster, DesiredState, Event, Spread};
 
 /// Each epoch's number, samples, loss and accuracy, and then the fingerprint.
 type Outcome = (Vec<(u64, u64, f64, f64)>, String);
@@ -122,7 +122,7 @@ fn disturbed(world: &mut World, workers: u64) -> Vec<Outcome> {
         inject_fault(world);
     }
     // Once the faults end, one live worker must be enough.
-    (0..world.jobs.len()).for_each(|job| world.wish(job, Wish::Run));
+    (0..world.jobs.len()).for_each(|job| world.wish(job, DesiredState::Run));
     if !world.processes.iter().any(|process| process.is_alive) {
         join(world);
     }
@@ -191,9 +191,11 @@ fn inject_fault(world: &mut World) {
                 .into_iter()
                 .for_each(|bytes| bytes.truncate(bytes.len() / 2));
         }
-        (20..=21, _) => world.wish(job, [Wish::Pause, Wish::Cancel][coin]),
-        (22..=24, _) => world.wish(job, Wish::Run),
-        (25, _) => [Wish::Pause, Wish::Run].into_iter().for_each(|wish| world.wish(job, wish)),
+        (20..=21, _) => world.wish(job, [DesiredState::Pause, DesiredState::Cancel][coin]),
+        (22..=24, _) => world.wish(job, DesiredState::Run),
+        (25, _) => [DesiredState::Pause, DesiredState::Run]
+            .into_iter()
+            .for_each(|wish| world.wish(job, wish)),
         _ => join(world),
     }
 }

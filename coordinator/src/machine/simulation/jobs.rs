@@ -8,7 +8,7 @@ use lockstep_common::Job;
 use super::process::Process;
 use super::shelf::job;
 use super::world::{World, millis};
-use crate::machine::{Spread, Wish};
+use crate::machine::{DesiredState, Spread};
 
 /// Jobs of other numbers have the same shards. An epoch takes a worker 6.4 s.
 fn numbered(number: usize, epochs: u64) -> Arc<Job> {
@@ -50,11 +50,11 @@ fn workers_move_between_jobs_as_those_come_and_go() {
     assert_eq!(hands(&mut world), [2, 2]);
     (2..5).for_each(|number| world.submit(numbered(number, 1000), Spread::All));
     assert_eq!(hands(&mut world), [1, 1, 1, 1, 0]);
-    world.wish(0, Wish::Pause);
+    world.wish(0, DesiredState::Pause);
     assert_eq!(hands(&mut world), [0, 1, 1, 1, 1]);
-    (2..5).for_each(|job| world.wish(job, Wish::Cancel));
+    (2..5).for_each(|job| world.wish(job, DesiredState::Cancel));
     assert_eq!(hands(&mut world), [0, 4, 0, 0, 0]);
-    world.wish(0, Wish::Run);
+    world.wish(0, DesiredState::Run);
     assert_eq!(hands(&mut world), [2, 2, 0, 0, 0]);
 
     let frozen = world.status().workers[0].job.clone();
@@ -70,7 +70,7 @@ fn a_pause_loses_no_step() {
     let mut world = cluster(1, 1000, Spread::Auto, 1);
     world.run_for(millis(3000));
     let before = world.status().jobs[0].step;
-    world.wish(0, Wish::Pause);
+    world.wish(0, DesiredState::Pause);
     world.run_for(millis(3000));
     let (job, saved) = (world.status().jobs.remove(0), world.jobs[0].newest().state.step);
     assert!(job.state == "paused" && job.step == saved && (before..before + 3).contains(&saved));
@@ -89,7 +89,7 @@ fn jobs_that_do_not_fit_the_memory_together_take_turns() {
     let mut world = cluster(3, 1000, Spread::Auto, 3);
     world.memory_bytes = world.jobs[2].ticket.memory.at_coordinator(1);
     assert_eq!(hands(&mut world), [1, 0, 0]);
-    world.wish(0, Wish::Pause);
+    world.wish(0, DesiredState::Pause);
     assert_eq!(hands(&mut world), [0, 1, 0]);
 }
 

@@ -42,14 +42,14 @@ impl Shelved {
 impl World {
     pub fn submit(&mut self, job: Arc<Job>, spread: Spread) {
         let settings = Settings { spread, ..Settings::default() };
-        let ticket = Ticket { settings, place: self.jobs.len(), ..Ticket::of_job(&job) };
+        let ticket = Ticket { place: self.jobs.len(), ..Ticket::new(&job, settings) };
         let trainer = job.trainer(Kernels::vector());
         self.jobs.push(Shelved { job, ticket, disk: Vec::new(), result: None, trainer });
-        self.wish(self.jobs.len() - 1, Wish::Run);
+        self.wish(self.jobs.len() - 1, DesiredState::Run);
     }
 
-    pub fn wish(&mut self, job: usize, wish: Wish) {
-        self.jobs[job].ticket.wish = wish;
+    pub fn wish(&mut self, job: usize, wish: DesiredState) {
+        self.jobs[job].ticket.desired = wish;
         self.tell(Event::Filed(self.jobs[job].record().into()));
     }
 
@@ -79,10 +79,10 @@ impl World {
             Chore::Save(checkpoint) => {
                 self.at(self.now + delay, Happening::Write(started, run, checkpoint))
             }
-            Chore::Announce(Notice::Done { fingerprint, .. }) => {
+            Chore::Announce(Notice::Ended(Ending::Done { fingerprint, .. })) => {
                 shelved.result = Some((shelved.newest().history.into(), fingerprint));
             }
-            Chore::Announce(Notice::Failed(reason)) => panic!("{reason}"),
+            Chore::Announce(Notice::Ended(Ending::Failed(reason))) => panic!("{reason}"),
             Chore::Announce(_) => {}
             Chore::Close(_) => drop(coordinator.runs.remove(&run)),
         }

@@ -3,8 +3,7 @@
 use std::collections::BTreeSet;
 
 use anyhow::{Context, Result, bail, ensure};
-
-use crate::wire::{JobStatus, Status, SweepPoint};
+use lockstep_proto::wire::{JobStatus, Status, SweepPoint};
 
 /// The name of the latest submission.
 pub const LATEST: &str = "latest";
@@ -19,63 +18,51 @@ pub struct Selection<'a> {
     pub jobs: Vec<&'a JobStatus>,
 }
 
-impl Status {
+impl<'a> Selection<'a> {
     /// `name` is [`LATEST`], or the id of a job or of a sweep, or the beginning of one.
-    pub fn select(&self, name: &str) -> Result<Selection<'_>> {
-        ensure!(!self.jobs.is_empty(), "the coordinator has no jobs");
-        let name = if name == LATEST { &self.latest } else { name };
+    pub fn find(status: &'a Status, name: &str) -> Result<Self> {
+        ensure!(!status.jobs.is_empty(), "the coordinator has no jobs");
+        let name = if name == LATEST { &status.latest } else { name };
         let is_meant = |id: &&str| name.len() >= SHORTEST_PREFIX && id.starts_with(name);
-        let ids: BTreeSet<_> = self.jobs.iter().flat_map(JobStatus::ids).filter(is_meant).collect();
+        let ids: BTreeSet<_> = status.jobs.iter().flat_map(names).filter(is_meant).collect();
         match Vec::from_iter(ids)[..] {
             [] => bail!("there is no job or sweep {name:?}; `lockstep status --all` lists them"),
             [id] => {
-                let jobs = self.jobs.iter().filter(|job| job.ids().any(|own| own == id));
-                let mut jobs: Vec<_> = jobs.collect();
-                jobs.sort_by_key(|job| job.point_in(id).map(|point| point.place));
-                Ok(Selection { id, jobs })
+                let is_selected = |job: &&JobStatus| names(job).any(|own| own == id);
+                let mut jobs: Vec<_> = status.jobs.iter().filter(is_selected).collect();
+                jobs.sort_by_key(|job| point_in(job, id).map(|point| point.place));
+                Ok(Self { id, jobs })
             }
             ref ids => bail!("{name:?} could be {}", ids.join(" or ")),
         }
     }
-}
 
-impl JobStatus {
     pub fn has_ended(&self) -> bool {
-        matches!(&*self.state, "done" | "failed" | "cancelled")
+        self.jobs.iter().all(|job| job.state().has_ended())
     }
 
-    fn point_in(&self, sweep: &str) -> Option<&SweepPoint> {
-        self.sweeps.iter().find(|point| point.sweep == sweep)
-    }
-
-    fn ids(&self) -> impl Iterator<Item = &str> {
-        self.sweeps.iter().map(|point| &*point.sweep).chain([&*self.id])
-    }
-}
-
-impl<'a> Selection<'a> {
     pub fn is_sweep(&self) -> bool {
         self.jobs[0].id != self.id
     }
 
     /// Whether it is a sweep that lacks some of its jobs.
     pub fn is_partial(&self) -> bool {
-        self.jobs[0].point_in(self.id).is_some_and(|point| point.is_partial)
+        point_in(self.jobs[0], self.id).is_some_and(|point| point.is_partial)
     }
 
     /// What sets a job apart in this sweep, each as `KEY=VALUE`.
     pub fn settings(&self, job: &'a JobStatus) -> &'a [String] {
-        job.point_in(self.id).map_or(&[], |point| &point.settings)
+        point_in(job, self.id).map_or(&[], |point| &point.settings)
     }
 
-    /// Those that are done come first, by validation accuracy. The test set has no say, not even
-    /// in a tie, or its accuracy would flatter the winner.
+    /// Those that are done come first, by validation accuracy. A tie goes to the earlier in
+    /// the grid: choosing by the test set would make the winner's test accuracy too high.
     pub fn ranked(&self) -> Vec<&'a JobStatus> {
-        let merit = |job: &JobStatus| {
+        let score = |job: &JobStatus| {
             job.fingerprint.as_ref().map_or(-1.0, |_| job.validation_accuracy.unwrap_or(0.0))
         };
         let mut jobs = self.jobs.clone();
-        jobs.sort_by(|a, b| merit(b).total_cmp(&merit(a)));
+        jobs.sort_by(|a, b| score(b).total_cmp(&score(a)));
         jobs
     }
 
@@ -89,6 +76,15 @@ impl<'a> Selection<'a> {
             }
         })
     }
+}
+
+/// The ids by which a job can be selected: its sweeps' and its own.
+fn names(job: &JobStatus) -> impl Iterator<Item = &str> {
+    job.sweeps.iter().map(|point| &*point.sweep).chain([&*job.id])
+}
+
+fn point_in<'a>(job: &'a JobStatus, sweep: &str) -> Option<&'a SweepPoint> {
+    job.sweeps.iter().find(|point| point.sweep == sweep)
 }
 
 #[cfg(test)]
@@ -115,15 +111,18 @@ mod tests {
 
     #[test]
     fn the_best_is_done_and_chosen_without_the_test_set() {
-        assert_eq!(status().select(LATEST).unwrap().best().unwrap().id, "bbbb00");
+        assert_eq!(Selection::find(&status(), LATEST).unwrap().best().unwrap().id, "bbbb00");
     }
 
     #[test]
     fn a_name_must_mean_one_thing() {
         let status = status();
-        assert_eq!(status.select("aaaa1").unwrap().id, "aaaa11");
+        assert_eq!(Selection::find(&status, "aaaa1").unwrap().id, "aaaa11");
         for (name, message) in [("aaaa", "aaaa00 or aaaa11"), ("c", "no job"), ("", "no job")] {
-            assert!(status.select(name).err().unwrap().to_string().contains(message), "{name}");
+            assert!(
+                Selection::find(&status, name).err().unwrap().to_string().contains(message),
+                "{name}"
+            );
         }
     }
 }

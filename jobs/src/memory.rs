@@ -6,8 +6,6 @@ use anyhow::{Result, ensure};
 use lockstep_common::{Job, Line};
 use serde::{Deserialize, Serialize};
 
-use super::team::Spread;
-
 /// In bytes.
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
 pub struct MemoryNeeds {
@@ -22,7 +20,8 @@ pub struct MemoryNeeds {
 }
 
 impl MemoryNeeds {
-    pub fn of(job: &Job, spread: Spread) -> Self {
+    /// `is_always_split` says that no worker is given whole steps, unless there is only one shard.
+    pub fn of(job: &Job, is_always_split: bool) -> Self {
         let plan = &job.plan;
         let [model, state, optimizer] =
             [plan.network.lines(), plan.state_lines(), plan.optimizer_lines()]
@@ -30,7 +29,7 @@ impl MemoryNeeds {
         let samples =
             plan.samples + job.test.len() + job.validation.as_ref().map_or(0, |set| set.len());
         // A worker that only computes gradients keeps no moments.
-        let only_sums = spread == Spread::All && plan.shards() > 1 && !plan.has_local_steps();
+        let only_sums = is_always_split && plan.shards() > 1 && !plan.has_local_steps();
         let tensors = if only_sums { 4 * model } else { 3 * optimizer + 3 * model };
         Self {
             // The state, a lease's next one, and one each that is being evaluated and saved. Then

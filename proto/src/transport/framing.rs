@@ -4,11 +4,13 @@ use anyhow::{Context, Result, ensure};
 use bytes::Bytes;
 use lockstep_common::{Line, Tensor};
 
-use crate::shared_memory::Slots;
+use super::shared_memory::Slots;
 use crate::wire::{Chunk, Order, Report, order, report};
 
 /// Small enough to stay in the cache while it is copied and encrypted.
 pub const CHUNK_BYTES: usize = 256 << 10;
+/// The largest message that a coordinator takes: a chunk and what comes with it.
+pub const MESSAGE_BYTES: usize = CHUNK_BYTES + (64 << 10);
 
 /// Cuts a file into what one message can carry.
 pub fn pieces(mut rest: Bytes) -> impl Iterator<Item = Bytes> + Send {
@@ -32,17 +34,21 @@ pub enum Payload {
 /// The sending end of a connection.
 #[derive(Clone, Default)]
 pub struct Outbox {
-    pub(crate) slots: Option<Slots>,
+    slots: Option<Slots>,
 }
 
 /// The receiving end of a connection.
 #[derive(Default)]
 pub struct Inbox {
-    pub(crate) slots: Option<Slots>,
+    slots: Option<Slots>,
     partial: Vec<Line>,
 }
 
 impl Outbox {
+    pub(super) fn shared(slots: Slots) -> Self {
+        Self { slots: Some(slots) }
+    }
+
     pub fn is_shared(&self) -> bool {
         self.slots.is_some()
     }
@@ -74,6 +80,10 @@ impl Outbox {
 }
 
 impl Inbox {
+    pub(super) fn shared(slots: Slots) -> Self {
+        Self { slots: Some(slots), partial: Vec::new() }
+    }
+
     /// Takes one message's chunk. If the message has a `kind`, returns that with the whole tensor,
     /// which is empty if none was sent. A tensor of more than `most_lines` is refused.
     pub fn receive<Kind>(
@@ -135,7 +145,7 @@ impl Payload {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::Offer;
+    use crate::transport::offer::Offer;
 
     fn numbered(lines: usize) -> Tensor {
         (0..lines).map(|line| Line([line as f32; 16])).collect::<Vec<_>>().into()

@@ -5,11 +5,11 @@ use std::str::FromStr;
 
 use anyhow::{Context, Result, ensure};
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
-use lockstep_common::files;
+use lockstep_files as files;
 use sha2::{Digest, Sha256};
 use subtle::ConstantTimeEq;
 
-use crate::Address;
+use crate::address::Address;
 
 /// The name in every coordinator's certificate. Trust comes from the token, not from the name.
 pub const SERVER_NAME: &str = "lockstep";

@@ -8,26 +8,14 @@
 #![allow(unsafe_code)]
 
 use std::fs::File;
-use std::io::Read;
 use std::ops::Range;
-use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
-use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use lockstep_common::{Line, Tensor};
 use memmap2::MmapRaw;
-use tempfile::NamedTempFile;
 
-use crate::framing::{Inbox, Outbox};
-use crate::wire;
-
-/// The default. Where it does not exist, as on macOS, tensors go over gRPC.
-pub const SHARED_MEMORY_FOLDER: &str = "/dev/shm";
-
-const FILE_PREFIX: &str = "lockstep-";
-const RANDOM_CHARACTERS: usize = 24;
 const TO_WORKER: Range<usize> = 0..1;
 /// Room for three sums, or for the parameters and two moments.
 const TO_COORDINATOR: Range<usize> = 1..4;
@@ -37,12 +25,6 @@ const FREE: u32 = 0;
 const CLAIMED: u32 = 1;
 const FILLED: u32 = 2;
 
-/// A region's file, which exists only until the worker has answered.
-pub struct Offer {
-    file: NamedTempFile,
-    region: Arc<Region>,
-}
-
 /// The slots of one direction.
 #[derive(Clone)]
 pub(crate) struct Slots {
@@ -50,66 +32,22 @@ pub(crate) struct Slots {
     slots: Range<usize>,
 }
 
-/// Slots whose flags this process has raised.
+/// Slots that this process has reserved, to write a tensor into.
 pub(crate) struct Claim(Span);
 
-/// Slots that the peer has filled.
+/// Slots that the peer has filled. Dropping them lets the peer use them again.
 struct Loan(Span);
 
+/// The neighbouring slots that hold one tensor.
 struct Span {
     region: Arc<Region>,
     first: usize,
     lines: usize,
 }
 
-struct Region {
+pub(crate) struct Region {
     memory: MmapRaw,
-    slot_lines: usize,
-}
-
-impl Offer {
-    /// Creates a region that only this user can open. Its random name proves a common host.
-    pub fn create(folder: &Path, slot_lines: usize) -> Result<Self> {
-        let mut file = tempfile::Builder::new()
-            .prefix(FILE_PREFIX)
-            .rand_bytes(RANDOM_CHARACTERS)
-            .tempfile_in(folder)?;
-        // Writing reserves the space. Running out of it later would be a SIGBUS.
-        std::io::copy(&mut std::io::repeat(0).take(region_bytes(slot_lines)), &mut file)?;
-        Ok(Self { region: Region::map(file.as_file(), slot_lines)?, file })
-    }
-
-    pub fn message(&self) -> wire::Share {
-        let file_name = self.file.path().file_name().unwrap_or_default().to_string_lossy();
-        wire::Share { file_name: file_name.into(), slot_lines: self.region.slot_lines as u64 }
-    }
-
-    /// The coordinator's ends, once the worker has accepted.
-    pub fn into_ends(self) -> (Outbox, Inbox) {
-        self.region.ends(TO_WORKER, TO_COORDINATOR)
-    }
-
-    /// The worker's ends.
-    pub fn accept(folder: &Path, share: &wire::Share) -> Result<(Outbox, Inbox)> {
-        ensure!(is_region_name(&share.file_name), "that is not the name of a region");
-        let path = folder.join(&share.file_name);
-        let file = File::options().read(true).write(true).open(&path)?;
-        // Both ends remove the file, so that none is left when either is killed.
-        std::fs::remove_file(path)?;
-        Ok(Region::map(&file, share.slot_lines as usize)?.ends(TO_COORDINATOR, TO_WORKER))
-    }
-
-    /// Removes the files of offers whose both ends were killed at once.
-    pub fn remove_abandoned(folder: &Path) {
-        for entry in folder.read_dir().into_iter().flatten().flatten() {
-            let age = entry.metadata().ok().and_then(|file| file.modified().ok()?.elapsed().ok());
-            let is_old = age.is_some_and(|age| age > Duration::from_secs(60));
-            if is_old && entry.file_name().to_str().is_some_and(is_region_name) {
-                // Another user's file cannot be removed, and need not be.
-                let _ = std::fs::remove_file(entry.path());
-            }
-        }
-    }
+    pub slot_lines: usize,
 }
 
 impl Slots {
@@ -179,28 +117,23 @@ impl Span {
 }
 
 impl Region {
-    fn map(file: &File, slot_lines: usize) -> Result<Arc<Self>> {
+    pub fn map(file: &File, slot_lines: usize) -> Result<Arc<Self>> {
         let memory = MmapRaw::map_raw(file)?;
         let fits = slot_lines > 0 && memory.len() as u64 == region_bytes(slot_lines);
         ensure!(fits, "the region has not the size that was offered");
         Ok(Arc::new(Self { memory, slot_lines }))
     }
 
-    fn ends(self: Arc<Self>, sending: Range<usize>, receiving: Range<usize>) -> (Outbox, Inbox) {
-        let mut inbox = Inbox::default();
-        inbox.slots = Some(Slots { region: self.clone(), slots: receiving });
-        (Outbox { slots: Some(Slots { region: self, slots: sending }) }, inbox)
+    pub fn to_worker(self: &Arc<Self>) -> Slots {
+        Slots { region: self.clone(), slots: TO_WORKER }
+    }
+
+    pub fn to_coordinator(self: &Arc<Self>) -> Slots {
+        Slots { region: self.clone(), slots: TO_COORDINATOR }
     }
 }
 
-fn region_bytes(slot_lines: usize) -> u64 {
+pub(crate) fn region_bytes(slot_lines: usize) -> u64 {
     let slot_bytes = (slot_lines as u64).saturating_mul(Line::BYTES as u64);
     slot_bytes.saturating_mul(TO_COORDINATOR.end as u64).saturating_add(Line::BYTES as u64)
-}
-
-fn is_region_name(name: &str) -> bool {
-    let random = name.strip_prefix(FILE_PREFIX);
-    random.is_some_and(|random| {
-        random.len() == RANDOM_CHARACTERS && random.chars().all(|c| c.is_ascii_alphanumeric())
-    })
 }

@@ -13,15 +13,18 @@ use tonic::service::Interceptor;
 use tonic::service::interceptor::InterceptedService;
 use tonic::transport::{Certificate, Channel, ClientTlsConfig, Endpoint};
 
+use super::token::{SERVER_NAME, Token};
+use crate::address::Address;
+use crate::transport::http2::{FRAME_BYTES, PING_INTERVAL, PING_TIMEOUT, WINDOW_BYTES};
 use crate::wire::coordinator_client::CoordinatorClient;
-use crate::{Address, FRAME_BYTES, PING_INTERVAL, PING_TIMEOUT, SERVER_NAME, Token, WINDOW_BYTES};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 
 pub type Client = CoordinatorClient<InterceptedService<Channel, Bearer>>;
 
 /// The coordinator at the address is not the one that made the token.
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
+#[error("its certificate is not the token's, so the token is another coordinator's")]
 pub struct WrongCertificate;
 
 /// Looks the name up anew on each call, so that a coordinator may move.
@@ -53,13 +56,6 @@ pub async fn connect(address: &Address, token: Option<&Token>) -> Result<Client>
     Ok(CoordinatorClient::with_interceptor(channel, Bearer(bearer)))
 }
 
-/// A failed call's cause as a sentence that is safe to print.
-pub fn describe(status: &tonic::Status) -> String {
-    let message =
-        if status.message().is_empty() { status.code().description() } else { status.message() };
-    message.replace(char::is_control, " ")
-}
-
 /// Only the innermost cause says anything to a user.
 fn explain(error: anyhow::Error) -> anyhow::Error {
     let io = error.chain().filter_map(|cause| cause.downcast_ref::<std::io::Error>()).last();
@@ -70,12 +66,7 @@ fn explain(error: anyhow::Error) -> anyhow::Error {
     }
 }
 
-impl std::fmt::Display for WrongCertificate {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str("its certificate is not the token's, so the token is another coordinator's")
-    }
-}
-
+/// Adds the token to each call.
 #[derive(Clone)]
 pub struct Bearer(Option<AsciiMetadataValue>);
 
@@ -88,6 +79,7 @@ impl Interceptor for Bearer {
     }
 }
 
+/// Accepts any certificate, for a caller that has no token to verify it by.
 #[derive(Debug)]
 struct AnyCertificate(WebPkiSupportedAlgorithms);
 

@@ -1,0 +1,76 @@
+//! What is recorded of each epoch.
+
+use std::collections::VecDeque;
+
+use lockstep_proto::wire;
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Epoch {
+    /// Counted from 1.
+    pub epoch: u64,
+    /// The steps done since the job began.
+    pub step: u64,
+    pub samples: u64,
+    /// The mean over its samples.
+    pub loss: f64,
+    #[serde(flatten)]
+    pub scores: Scores,
+    pub train_seconds: f64,
+    /// The longest time in which the job took no step.
+    pub longest_stall_seconds: f64,
+    /// The `train_seconds` of all the epochs up to this one, or 0 if they were not added up.
+    #[serde(default)]
+    pub total_seconds: f64,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Scores {
+    pub test_accuracy: f64,
+    pub validation_accuracy: Option<f64>,
+    /// Only at the steps that `--eval-every` asks for.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub train_accuracy: Option<f64>,
+}
+
+impl Epoch {
+    /// The last epoch of a history, with its `total_seconds` filled in.
+    pub fn last_of(history: &VecDeque<Self>) -> Option<Self> {
+        let listed: f64 = history.iter().map(|epoch| epoch.train_seconds).sum();
+        let last = history.back()?;
+        let total_seconds = if last.total_seconds > 0.0 { last.total_seconds } else { listed };
+        Some(Self { total_seconds, ..last.clone() })
+    }
+}
+
+impl From<&Epoch> for wire::Epoch {
+    fn from(from: &Epoch) -> Self {
+        Self {
+            epoch: from.epoch,
+            step: from.step,
+            samples: from.samples,
+            loss: from.loss,
+            test_accuracy: from.scores.test_accuracy,
+            validation_accuracy: from.scores.validation_accuracy,
+            train_seconds: from.train_seconds,
+            longest_stall_seconds: from.longest_stall_seconds,
+            total_seconds: from.total_seconds,
+        }
+    }
+}
+
+impl From<wire::Epoch> for Epoch {
+    fn from(from: wire::Epoch) -> Self {
+        let wire::Epoch { test_accuracy, validation_accuracy, .. } = from;
+        Self {
+            epoch: from.epoch,
+            step: from.step,
+            samples: from.samples,
+            loss: from.loss,
+            scores: Scores { test_accuracy, validation_accuracy, train_accuracy: None },
+            train_seconds: from.train_seconds,
+            longest_stall_seconds: from.longest_stall_seconds,
+            total_seconds: from.total_seconds,
+        }
+    }
+}

@@ -1,0 +1,17 @@
+//! What a coordinator and its clients both know of jobs: what was asked, and what came of it.
+
+mod history;
+mod inputs;
+mod memory;
+mod results;
+mod selection;
+mod submission;
+mod ticket;
+
+pub use history::{Epoch, Scores};
+pub use inputs::{DATA_FILE_BYTES, InputFile, Inputs, decode_data, sha256};
+pub use memory::{MemoryNeeds, check_fits};
+pub use results::{CURVES, EPOCHS, MODEL, RECIPE, RESULTS};
+pub use selection::{LATEST, Selection};
+pub use submission::{Member, Submission};
+pub use ticket::{DesiredState, Settings, Spread, Ticket};
