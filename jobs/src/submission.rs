@@ -20,7 +20,7 @@ pub struct Submission {
     pub number: u64,
     /// In the order of the grid.
     pub jobs: Vec<Member>,
-    /// Whether it is known to have had more jobs than it lists.
+    /// Whether it may have had more jobs than it lists.
     pub is_partial: bool,
 }
 

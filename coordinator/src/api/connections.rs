@@ -1,0 +1,221 @@
+//! Rations a port's connections, so that workers and checkpoints always find file descriptors.
+//!
+//! A connection is a *guest* until a request on it has carried the token. Guests and trusted
+//! connections each have their own room, so no number of guests can displace a worker. When the
+//! guests' room is full, the oldest makes way for a newcomer.
+
+use std::collections::HashMap;
+use std::io::{self, IoSlice};
+use std::pin::Pin;
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::task::{Context, Poll};
+use std::time::{Duration, Instant};
+
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::oneshot;
+
+const MOST_GUESTS: usize = 256;
+/// How long a guest may go without a request, and a trusted connection without a byte sent to it.
+const GUEST_TIMEOUT: Duration = Duration::from_secs(10);
+const TRUSTED_TIMEOUT: Duration = Duration::from_secs(120);
+/// A guest keeps its place for at least this long, to have its first request read.
+const GRACE: Duration = Duration::from_millis(100);
+const TIMEOUT_CHECK: Duration = Duration::from_secs(1);
+
+pub(crate) struct LimitedListener {
+    listener: TcpListener,
+    table: Arc<Mutex<Table>>,
+    guest_room: usize,
+    next_id: u64,
+}
+
+pub(crate) struct Connection {
+    stream: TcpStream,
+    caller: Caller,
+    /// Completes when the connection is taken out of the table.
+    evicted: Option<oneshot::Receiver<()>>,
+}
+
+/// Tells the table of the requests that come on one connection.
+#[derive(Clone)]
+pub(crate) struct Caller {
+    id: u64,
+    table: Arc<Mutex<Table>>,
+}
+
+#[derive(Default)]
+struct Table {
+    guests: HashMap<u64, Entry>,
+    trusted: HashMap<u64, Entry>,
+    trusted_room: usize,
+}
+
+struct Entry {
+    opened_at: Instant,
+    active_at: Instant,
+    /// A guest that has shown the token is waiting for room among the trusted.
+    has_token: bool,
+    _evict_on_drop: oneshot::Sender<()>,
+}
+
+impl LimitedListener {
+    /// Trusted connections may take `sixteenths` of the process's descriptors, and guests one more.
+    pub fn new(listener: TcpListener, sixteenths: usize) -> io::Result<Self> {
+        let sixteenth = (rlimit::Resource::NOFILE.get_soft()?.min(1 << 14) as usize / 16).max(1);
+        let table = Table { trusted_room: sixteenths * sixteenth, ..Table::default() };
+        let guest_room = sixteenth.min(MOST_GUESTS);
+        Ok(Self { listener, table: Arc::new(table.into()), guest_room, next_id: 0 })
+    }
+
+    /// Connections time out only while this is being awaited.
+    pub async fn accept(&mut self) -> Connection {
+        let stream = loop {
+            let accepted = tokio::time::timeout(TIMEOUT_CHECK, self.listener.accept()).await;
+            lock(&self.table).close_idle();
+            match accepted {
+                Ok(Ok((stream, _))) => break stream,
+                // Out of descriptors it would fail again at once.
+                Ok(Err(_)) => tokio::time::sleep(GRACE).await,
+                Err(_) => {}
+            }
+        };
+        while !lock(&self.table).make_room(self.guest_room) {
+            tokio::time::sleep(GRACE / 10).await;
+        }
+        // An evicted connection frees its descriptor only when its own task runs.
+        tokio::task::yield_now().await;
+
+        let _ = stream.set_nodelay(true);
+        self.next_id += 1;
+        let (evict, evicted) = oneshot::channel();
+        let entry = Entry {
+            opened_at: Instant::now(),
+            active_at: Instant::now(),
+            has_token: false,
+            _evict_on_drop: evict,
+        };
+        lock(&self.table).guests.insert(self.next_id, entry);
+        let caller = Caller { id: self.next_id, table: self.table.clone() };
+        Connection { stream, caller, evicted: Some(evicted) }
+    }
+}
+
+impl Table {
+    /// Moves the guest that has shown the token first to the trusted, if they have room.
+    fn promote(&mut self) {
+        let waiting = self.guests.iter().filter(|(_, entry)| entry.has_token).map(|(&id, _)| id);
+        if let Some(id) = waiting.min().filter(|_| self.trusted.len() < self.trusted_room) {
+            self.trusted.extend(self.guests.remove_entry(&id));
+        }
+    }
+
+    fn close_idle(&mut self) {
+        self.guests.retain(|_, entry| entry.active_at.elapsed() < GUEST_TIMEOUT);
+        self.trusted.retain(|_, entry| entry.active_at.elapsed() < TRUSTED_TIMEOUT);
+    }
+
+    /// Returns whether there is room for one more guest now.
+    fn make_room(&mut self, guest_room: usize) -> bool {
+        if self.guests.len() < guest_room {
+            return true;
+        }
+        // Guests that all keep asking must not shut out a newcomer, so age counts and not idleness.
+        let oldest = self
+            .guests
+            .iter()
+            .filter(|(_, entry)| !entry.has_token)
+            .min_by_key(|(_, entry)| entry.opened_at);
+        let oldest =
+            oldest.filter(|(_, entry)| entry.opened_at.elapsed() >= GRACE).map(|(&id, _)| id);
+        oldest.and_then(|id| self.guests.remove(&id)).is_some()
+    }
+}
+
+impl Caller {
+    /// To be called for each request.
+    pub fn has_asked(&self, has_token: bool) {
+        let table = &mut *lock(&self.table);
+        if let Some(guest) = table.guests.get_mut(&self.id) {
+            (guest.active_at, guest.has_token) = (Instant::now(), guest.has_token || has_token);
+            table.promote();
+        }
+    }
+}
+
+impl Connection {
+    pub fn caller(&self) -> Caller {
+        self.caller.clone()
+    }
+
+    fn poll<T>(
+        &mut self,
+        context: &mut Context,
+        operation: impl FnOnce(Pin<&mut TcpStream>, &mut Context) -> Poll<io::Result<T>>,
+    ) -> Poll<io::Result<T>> {
+        self.evicted.take_if(|evicted| Pin::new(evicted).poll(context).is_ready());
+        match self.evicted {
+            Some(_) => operation(Pin::new(&mut self.stream), context),
+            None => Poll::Ready(Err(io::ErrorKind::ConnectionAborted.into())),
+        }
+    }
+}
+
+impl AsyncRead for Connection {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        context: &mut Context,
+        buffer: &mut ReadBuf,
+    ) -> Poll<io::Result<()>> {
+        self.poll(context, |stream, context| stream.poll_read(context, buffer))
+    }
+}
+
+impl AsyncWrite for Connection {
+    fn poll_write(
+        self: Pin<&mut Self>,
+        context: &mut Context,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        self.poll_write_vectored(context, &[IoSlice::new(bytes)])
+    }
+
+    fn poll_write_vectored(
+        mut self: Pin<&mut Self>,
+        context: &mut Context,
+        slices: &[IoSlice],
+    ) -> Poll<io::Result<usize>> {
+        let write = |stream: Pin<&mut TcpStream>, context: &mut Context| {
+            stream.poll_write_vectored(context, slices)
+        };
+        let written = std::task::ready!(self.poll(context, write));
+        if let Some(entry) = lock(&self.caller.table).trusted.get_mut(&self.caller.id) {
+            entry.active_at = Instant::now();
+        }
+        Poll::Ready(written)
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        self.stream.is_write_vectored()
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_flush(context)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_shutdown(context)
+    }
+}
+
+impl Drop for Connection {
+    fn drop(&mut self) {
+        let table = &mut *lock(&self.caller.table);
+        table.guests.remove(&self.caller.id).or_else(|| table.trusted.remove(&self.caller.id));
+        table.promote();
+    }
+}
+
+fn lock(table: &Mutex<Table>) -> MutexGuard<'_, Table> {
+    table.lock().expect("nothing panics while it holds the table")
+}

@@ -1,0 +1,69 @@
+//! The status in Prometheus's text format.
+
+use anyhow::Result;
+use lockstep_proto::wire::{self, JobStatus, StepSeconds};
+use lockstep_proto::{JobState, WorkerState};
+use prometheus::{CounterVec, GaugeVec, Opts, Registry, TextEncoder};
+use strum::VariantArray;
+
+/// A metric's name, its help text, and its value for a job.
+type Figure = (&'static str, &'static str, fn(&JobStatus) -> Option<f64>);
+
+const JOB_FIGURES: [Figure; 7] = [
+    ("job_steps_done", "The steps that the job has taken.", |job| Some(job.step as f64)),
+    ("job_steps_planned", "The job's length in steps.", |job| Some(job.steps as f64)),
+    ("job_loss", "The training loss of the last epoch.", |job| job.loss),
+    ("job_test_accuracy_ratio", "After the last epoch.", |job| job.test_accuracy),
+    ("job_validation_accuracy_ratio", "After the last epoch.", |job| job.validation_accuracy),
+    ("job_samples_per_second", "While the job runs.", |job| job.samples_per_second),
+    ("job_remaining_seconds", "At the present pace.", |job| job.seconds_left),
+];
+
+pub(super) fn render(status: &wire::Status) -> Result<String> {
+    let registry = Registry::new();
+    let options = |name: &str, help: &str| Opts::new(name, help).namespace("lockstep");
+    let gauge = |name, help, labels: &[&str]| {
+        let gauge = GaugeVec::new(options(name, help), labels)?;
+        registry.register(Box::new(gauge.clone())).map(|()| gauge)
+    };
+
+    let jobs = gauge("jobs", "The jobs in each state.", &["state"])?;
+    for &state in JobState::VARIANTS {
+        let count = status.jobs.iter().filter(|job| job.state() == state).count();
+        jobs.with_label_values(&[state.to_string()]).set(count as f64);
+    }
+    // Prometheus keeps the label `job` for itself.
+    for (name, help, figure) in JOB_FIGURES {
+        let figures = gauge(name, help, &["job_id", "name"])?;
+        for (job, value) in status.jobs.iter().filter_map(|job| Some((job, figure(job)?))) {
+            figures.with_label_values(&[&job.id, &job.name]).set(value);
+        }
+    }
+    let parts =
+        gauge("job_step_seconds", "Where a step's time goes.", &["job_id", "name", "part"])?;
+    for (job, step) in status.jobs.iter().filter_map(|job| Some((job, job.step_seconds?))) {
+        let StepSeconds { compute, transfer, update, waiting } = step;
+        for (part, seconds) in
+            [("compute", compute), ("transfer", transfer), ("update", update), ("waiting", waiting)]
+        {
+            parts.with_label_values(&[&job.id, &job.name, part]).set(seconds);
+        }
+    }
+
+    let workers = gauge("workers", "The workers in each state.", &["state"])?;
+    for &state in WorkerState::VARIANTS {
+        let count =
+            status.workers.iter().filter(|worker| worker.state.parse() == Ok(state)).count();
+        workers.with_label_values(&[state.to_string()]).set(count as f64);
+    }
+    let shards = gauge("worker_shards", "The shards that the worker computes.", &["worker"])?;
+    let samples = options("worker_samples_total", "The samples computed since the worker joined.");
+    let samples = CounterVec::new(samples, &["worker"])?;
+    registry.register(Box::new(samples.clone()))?;
+    // Workers of one name are added up.
+    for worker in &status.workers {
+        shards.with_label_values(&[&worker.name]).add(worker.shards.len() as f64);
+        samples.with_label_values(&[&worker.name]).inc_by(worker.samples as f64);
+    }
+    Ok(TextEncoder::new().encode_to_string(&registry.gather())?)
+}

@@ -1,0 +1,8 @@
+//! Which of a job's workers take part in a step, and which shards each of them computes.
+
+mod forecast;
+mod owners;
+pub mod roster;
+pub mod speed;
+pub mod team;
+pub mod worker;

@@ -1,0 +1,111 @@
+//! Decides when a job is saved, and tries again when that fails.
+
+use std::time::Duration;
+
+use lockstep_common::{Plan, State};
+use tracing::{info, warn};
+
+use super::evaluator::Evaluator;
+use crate::record::Checkpoint;
+use crate::time::Time;
+
+/// A crash of the coordinator loses this much work, and up to a second more under a lease.
+const INTERVAL: Duration = Duration::from_secs(2);
+
+pub(super) struct Checkpointer {
+    phase: Phase,
+    saved_step: u64,
+    due_at: Time,
+    /// Why the last try failed.
+    error: Option<String>,
+    /// The save of a job that is stopping is tried only once.
+    has_tried_last_save: bool,
+}
+
+enum Phase {
+    Idle,
+    /// The state waits for its epochs' scores, so that no epoch is ever missing from the history.
+    Waiting(State),
+    Writing {
+        step: u64,
+    },
+}
+
+impl Checkpointer {
+    pub fn new(now: Time, saved_step: u64) -> Self {
+        let due_at = now + INTERVAL;
+        Self { phase: Phase::Idle, saved_step, due_at, error: None, has_tried_last_save: false }
+    }
+
+    pub fn saved_step(&self) -> u64 {
+        self.saved_step
+    }
+
+    pub fn error(&self) -> Option<&str> {
+        self.error.as_deref()
+    }
+
+    pub fn is_idle(&self) -> bool {
+        matches!(self.phase, Phase::Idle)
+    }
+
+    pub fn has_tried_last_save(&self) -> bool {
+        self.has_tried_last_save
+    }
+
+    /// When the state at `step` is to be saved, unless it has been. The final state is saved even
+    /// if its checkpoint exists, because that also writes the model's file.
+    pub fn deadline(&self, plan: &Plan, step: u64) -> Option<Time> {
+        (step > self.saved_step || step == plan.steps()).then_some(self.due_at)
+    }
+
+    /// Keeps the state for saving, if a save is due. `is_last` says that the job is stopping.
+    pub fn offer(&mut self, now: Time, plan: &Plan, state: &State, is_last: bool) {
+        if !self.is_idle() || self.has_tried_last_save {
+            return;
+        }
+        self.has_tried_last_save = is_last;
+        let is_urgent = is_last || (state.step == plan.steps() && self.error.is_none());
+        if self.deadline(plan, state.step).is_some_and(|due_at| is_urgent || now >= due_at) {
+            self.phase = Phase::Waiting(state.clone());
+        }
+    }
+
+    /// The checkpoint to write, once the state that it keeps has its scores.
+    pub fn start_writing(&mut self, evaluator: &Evaluator) -> Option<Checkpoint> {
+        let Phase::Waiting(state) = &self.phase else { return None };
+        let (state, step) = (state.clone(), state.step);
+        evaluator.has_scored(step).then(|| {
+            self.phase = Phase::Writing { step };
+            let history = evaluator.history().iter().filter(|epoch| epoch.step <= step);
+            Checkpoint { state, history: history.cloned().collect() }
+        })
+    }
+
+    pub fn finish_writing(&mut self, now: Time, error: Option<&str>) {
+        let Phase::Writing { step } = std::mem::replace(&mut self.phase, Phase::Idle) else {
+            unreachable!("a save is answered only after it has started")
+        };
+        self.due_at = now + INTERVAL;
+        let Some(error) = error else {
+            self.saved_step = step;
+            if self.error.take().is_some() {
+                info!("checkpoints can be written again");
+            }
+            return;
+        };
+        let kept = match self.saved_step {
+            0 => "there is no checkpoint yet".to_owned(),
+            step => format!("the checkpoint of step {step} is kept"),
+        };
+        let reason = format!("{error}; {kept}, and saving will be tried again");
+        if self.error.replace(reason.clone()).is_none() {
+            warn!("{reason}");
+        }
+    }
+
+    /// Ends a save that has failed for good, after which the job fails.
+    pub fn give_up(&mut self) {
+        self.phase = Phase::Idle;
+    }
+}

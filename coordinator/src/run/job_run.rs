@@ -1,0 +1,431 @@
+//! Runs one job on the workers that it is lent, and says when it has ended.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Result, bail, ensure};
+use lockstep_common::{Diverged, Job, State, Sum, Tensor};
+use lockstep_jobs::{Epoch, MemoryNeeds, Scores, Spread, Ticket};
+use lockstep_proto::wire::{self, order, report};
+use lockstep_proto::{JobState, WorkerState};
+
+use super::checkpointer::Checkpointer;
+use super::evaluator::Evaluator;
+use super::lease::{self, Lease};
+use super::meter::{Advance, Meter};
+use super::round::{self, Round};
+use crate::messages::{Action, Effect, Ending, RunId, SaveError, Updated};
+use crate::placement::roster::Roster;
+use crate::placement::worker::{Worker, WorkerId};
+use crate::record::{Checkpoint, Outcome, Progress, Record};
+use crate::time::Time;
+
+/// How long a job that is stopping waits for its lease to come back.
+const RECALL_TIMEOUT: Duration = Duration::from_millis(500);
+
+pub(crate) struct JobRun {
+    id: RunId,
+    job: Arc<Job>,
+    memory: MemoryNeeds,
+    /// Its values are away while a round is being updated.
+    state: State,
+    work: Work,
+    roster: Roster,
+    evaluator: Evaluator,
+    checkpointer: Checkpointer,
+    meter: Option<Meter>,
+    phase: Phase,
+    actions: Vec<Action>,
+}
+
+/// What the job is waiting for from its workers.
+enum Work {
+    Idle,
+    Round(Round),
+    Lease(Lease),
+}
+
+enum Phase {
+    Training,
+    /// It is to save and stop. It waits until this time for a lease to come back.
+    Stopping(Time),
+    /// It is done or has failed, and waits only for scores or a save that are under way.
+    Finishing(Outcome),
+    /// It stays only until its late workers have answered or gone.
+    Ended,
+}
+
+impl JobRun {
+    pub fn new(now: Time, id: RunId, job: Arc<Job>, ticket: &Ticket, from: Checkpoint) -> Self {
+        Self {
+            id,
+            memory: MemoryNeeds::of(&job, ticket.settings.spread == Spread::All),
+            work: Work::Idle,
+            roster: Roster::new(job.clone(), ticket, from.state.step > 0),
+            evaluator: Evaluator::new(ticket.settings.eval_every, from.history),
+            checkpointer: Checkpointer::new(now, from.state.step),
+            meter: None,
+            phase: Phase::Training,
+            actions: Vec::new(),
+            state: from.state,
+            job,
+        }
+    }
+
+    /// Decides what comes next, and adds all that it has asked for to `actions`. It returns the
+    /// run's ending once, when no answer but a late worker's is still to come.
+    pub fn act(&mut self, now: Time, actions: &mut Vec<Action>) -> Option<Ending> {
+        let is_updating = matches!(&self.work, Work::Round(round) if round.is_updating());
+        let ending = if is_updating { None } else { self.decide(now) };
+        actions.append(&mut self.actions);
+        ending
+    }
+
+    fn decide(&mut self, now: Time) -> Option<Ending> {
+        match (&self.phase, &mut self.work) {
+            _ if self.state.step == self.job.plan.steps() => self.release_workers(),
+            (Phase::Training, _) => self.give_out_work(now),
+            (&Phase::Stopping(until), Work::Lease(lease)) if now < until => {
+                self.actions.extend(lease.set_end(None));
+            }
+            _ => self.release_workers(),
+        }
+        let is_last_state = matches!((&self.phase, &self.work), (Phase::Stopping(_), Work::Idle));
+        if matches!(self.phase, Phase::Training | Phase::Stopping(_)) {
+            self.checkpointer.offer(now, &self.job.plan, &self.state, is_last_state);
+        }
+        let save = self.checkpointer.start_writing(&self.evaluator).map(Effect::Save);
+        self.request(save);
+        self.end_if_settled()
+    }
+
+    fn give_out_work(&mut self, now: Time) {
+        let holds = self.roster.place(now).into_iter();
+        self.actions.extend(holds.map(|(id, hold)| Action::order(id, order::Kind::Hold(hold))));
+        // If nobody else can do a late worker's part, its answer is still the soonest to hope for.
+        let Some(owners) = self.roster.owners(self.meter.is_none()) else { return };
+        let late = self.roster.workers().iter().filter(|(_, worker)| worker.is_late);
+        for id in late.map(|(&id, _)| id).collect::<Vec<_>>() {
+            self.give_up_on(id);
+        }
+
+        let Self { job, state, roster, actions, .. } = self;
+        let (limit, lone_owner) =
+            (self.evaluator.step_limit(&job.plan, state.step), roster.lone_owner(&owners));
+        match (&mut self.work, lone_owner) {
+            (Work::Lease(lease), _) => {
+                actions
+                    .extend(lease.set_end((lone_owner == Some(lease.worker())).then_some(limit)));
+            }
+            _ if state.step >= limit => {}
+            (Work::Round(round), None) => {
+                actions.extend(round.order_open_shards(now, job, state, &owners, roster));
+            }
+            (Work::Idle, None) => {
+                let mut round = Round::default();
+                actions.extend(round.order_open_shards(now, job, state, &owners, roster));
+                self.work = Work::Round(round);
+            }
+            // A lease waits for the sums that are under way, and for its worker to be free.
+            (Work::Round(round), Some(_)) if round.expects_sums() => {}
+            (_, Some(id)) if roster.workers()[&id].assignment.is_some() => {}
+            (_, Some(id)) => {
+                let (lease, order) = Lease::start(now, job, state, roster, id, limit);
+                actions.push(order);
+                self.work = Work::Lease(lease);
+            }
+        }
+        if !matches!(self.work, Work::Idle) {
+            self.meter.get_or_insert(Meter::start(now));
+        }
+        if let Some(id) = roster.standby_to_measure(now).filter(|id| !owners.contains(id)) {
+            actions.extend(round::order_sum_to_measure(now, job, state, roster, id));
+        }
+    }
+
+    /// Takes a worker's report. An error means that the worker has broken the protocol, and it comes
+    /// before the job is changed.
+    pub fn receive(
+        &mut self,
+        now: Time,
+        id: WorkerId,
+        report: report::Kind,
+        tensor: Tensor,
+    ) -> Result<()> {
+        let (plan, roster) = (&self.job.plan, &mut self.roster);
+        let has_lease = matches!(&self.work, Work::Lease(lease) if lease.worker() == id);
+        match report {
+            report::Kind::Held(held) => {
+                roster.worker(id).receive_held(now, held, plan);
+                return Ok(());
+            }
+            report::Kind::Sum(sum) => return self.receive_sum(now, id, sum, tensor),
+            report::Kind::Progress(progress) => {
+                let advance = lease::receive_progress(now, plan, roster, id, progress)?;
+                if has_lease && advance.samples > 0 {
+                    roster.worker(id).samples += advance.samples;
+                    self.measure(now, advance);
+                }
+            }
+            report::Kind::Snapshot(snapshot) => {
+                let state = lease::receive_snapshot(now, plan, roster, id, snapshot, tensor)?;
+                if has_lease && state.step != self.state.step {
+                    self.adopt(now, state)?;
+                }
+            }
+            report::Kind::Diverged(wire::Diverged { assignment, step }) => {
+                roster.worker(id).lease(assignment)?;
+                roster.worker(id).finish_assignment(now);
+                if has_lease {
+                    self.fail(Diverged { step }.to_string());
+                }
+            }
+            _ => bail!("a greeting came twice"),
+        }
+        if let (Work::Lease(lease), true) = (&self.work, has_lease) {
+            match self.roster.workers()[&id].assignment {
+                Some(_) => lease.renew(now, &self.job.plan, &mut self.roster),
+                None => self.work = Work::Idle,
+            }
+        }
+        Ok(())
+    }
+
+    fn receive_sum(
+        &mut self,
+        now: Time,
+        id: WorkerId,
+        sum: wire::Sum,
+        values: Tensor,
+    ) -> Result<()> {
+        let (expected, found) = (self.job.plan.network.lines(), values.len());
+        ensure!(found == expected, "expected a gradient of {expected} lines, found {found}");
+        let (node, timing) = self.roster.worker(id).receive_sum(now, &sum)?;
+        let is_last_answer = self.roster.workers()[&id].assignment.is_none();
+        if is_last_answer {
+            self.roster.record_timing(id, timing);
+        }
+        if let Work::Round(round) = &mut self.work
+            && round.add(id, Sum { node, loss: sum.loss, values })
+        {
+            self.roster.worker(id).samples += if is_last_answer { timing.samples } else { 0 };
+            let update = round.start_update(now, &self.job, &mut self.state, timing);
+            self.actions.extend(update.map(|update| Action::Update(self.id, update)));
+        }
+        Ok(())
+    }
+
+    pub fn receive_update(&mut self, now: Time, updated: Updated) {
+        let Work::Round(round) = std::mem::replace(&mut self.work, Work::Idle) else {
+            unreachable!("a round lasts until its update is answered")
+        };
+        match round.finish(now, &self.job.plan, &mut self.state, updated) {
+            Ok(advance) => {
+                self.measure(now, advance);
+                self.evaluate(now);
+            }
+            Err(diverged) => self.fail(diverged.to_string()),
+        }
+    }
+
+    pub fn receive_scores(&mut self, scores: Scores) {
+        let notices = self.evaluator.record(scores);
+        self.request(notices.into_iter().map(Effect::Announce));
+    }
+
+    pub fn receive_save(&mut self, now: Time, result: Result<Option<String>, SaveError>) {
+        match result {
+            Ok(fingerprint) => {
+                self.checkpointer.finish_writing(now, None);
+                if let Some(fingerprint) = fingerprint {
+                    self.phase = Phase::Finishing(Outcome::Done { fingerprint });
+                }
+            }
+            Err(SaveError { reason, is_permanent: false }) => {
+                self.checkpointer.finish_writing(now, Some(&reason));
+            }
+            Err(SaveError { reason, is_permanent: true }) => {
+                self.checkpointer.give_up();
+                self.fail(reason);
+            }
+        }
+    }
+
+    /// Asks for a last checkpoint. [`Ending::Stopped`] follows, unless the job ends before that.
+    pub fn stop(&mut self, now: Time) {
+        if matches!(self.phase, Phase::Training) {
+            self.phase = Phase::Stopping(now + RECALL_TIMEOUT);
+        }
+    }
+
+    pub fn next_deadline(&self, now: Time) -> Option<Time> {
+        let own = match self.phase {
+            Phase::Training => self.checkpointer.deadline(&self.job.plan, self.state.step),
+            Phase::Stopping(until) => Some(until),
+            Phase::Finishing(_) | Phase::Ended => None,
+        };
+        self.roster.deadlines().chain(own).filter(|&deadline| deadline > now).min()
+    }
+
+    pub fn job(&self) -> &Arc<Job> {
+        &self.job
+    }
+
+    pub fn memory(&self) -> MemoryNeeds {
+        self.memory
+    }
+
+    pub fn history(&self) -> &VecDeque<Epoch> {
+        self.evaluator.history()
+    }
+
+    pub fn roster(&self) -> &Roster {
+        &self.roster
+    }
+
+    /// A worker must leave by [`JobRun::remove_worker`], and not through this.
+    pub fn roster_mut(&mut self) -> &mut Roster {
+        &mut self.roster
+    }
+
+    pub fn remove_worker(&mut self, id: WorkerId) -> Worker {
+        self.give_up_on(id);
+        self.roster.remove(id)
+    }
+
+    pub fn needs_workers(&self) -> bool {
+        matches!(self.phase, Phase::Training) && self.state.step < self.job.plan.steps()
+    }
+
+    /// Whether it has ended, and has no worker left to hear from.
+    pub fn is_over(&self) -> bool {
+        matches!(self.phase, Phase::Ended) && self.roster.workers().is_empty()
+    }
+
+    /// The steps done, with those that a lease has not sent back yet.
+    pub fn step(&self) -> u64 {
+        match &self.work {
+            Work::Lease(lease) => lease.step(&self.roster),
+            _ => self.state.step,
+        }
+    }
+
+    /// What is to be remembered of the job after this ending.
+    pub fn progress(&self, ending: &Ending) -> Progress {
+        let (outcome, step) = match ending.clone() {
+            Ending::Done { fingerprint, .. } => {
+                (Some(Outcome::Done { fingerprint }), self.state.step)
+            }
+            Ending::Failed(reason) => (Some(Outcome::Failed { reason }), self.state.step),
+            Ending::Stopped { saved_steps } => (None, saved_steps),
+        };
+        Progress { outcome, step, history: self.history().clone() }
+    }
+
+    /// The record's status, with what only an open job knows.
+    pub fn status(&self, record: &Record) -> wire::JobStatus {
+        let (plan, step) = (&self.job.plan, self.step());
+        let status =
+            Record { step, last_epoch: Epoch::last_of(self.history()), ..record.clone() }.status();
+        if !record.should_run() {
+            return status;
+        }
+        let reason_to_wait = self.roster.reason_to_wait(self.meter.is_some());
+        if let Some(reason) = reason_to_wait.filter(|_| self.needs_workers()) {
+            return wire::JobStatus { reason, ..status };
+        }
+        let (rate, step_seconds) = self.meter.as_ref().and_then(Meter::recent).unzip();
+        let samples_left = plan.samples_in(plan.steps()) - plan.samples_in(step);
+        wire::JobStatus {
+            state: JobState::Running.to_string(),
+            reason: self.checkpointer.error().unwrap_or_default().to_owned(),
+            samples_per_second: rate,
+            seconds_left: rate.map(|rate| samples_left as f64 / rate),
+            step_seconds,
+            ..status
+        }
+    }
+
+    pub fn worker_status(&self, id: WorkerId) -> wire::WorkerStatus {
+        let worker = &self.roster.workers()[&id];
+        let status = if worker.is_late {
+            worker.status(WorkerState::Lost, "it has missed its deadline", Vec::new())
+        } else if !self.needs_workers() {
+            worker.status(WorkerState::Idle, "it is handing back its job", Vec::new())
+        } else {
+            self.roster.worker_status(id, self.meter.is_some())
+        };
+        wire::WorkerStatus { job: self.job.id.clone(), ..status }
+    }
+
+    /// Takes a later state from the lease.
+    fn adopt(&mut self, now: Time, state: State) -> Result<()> {
+        let (plan, from, to) = (&self.job.plan, self.state.step, state.step);
+        let latest = plan.next_epoch_end(from).min(self.evaluator.step_limit(plan, from));
+        ensure!(
+            from < to && to <= latest,
+            "a lease went from step {from} to step {to} without a snapshot"
+        );
+        self.state = state;
+        self.evaluate(now);
+        Ok(())
+    }
+
+    /// Stops waiting for a worker. Whatever it still sends of its assignment is ignored.
+    fn give_up_on(&mut self, id: WorkerId) {
+        match &mut self.work {
+            Work::Round(round) => round.withdraw(id),
+            Work::Lease(lease) if lease.worker() == id => {
+                self.actions.extend(lease.set_end(None));
+                self.work = Work::Idle;
+            }
+            _ => {}
+        }
+    }
+
+    fn release_workers(&mut self) {
+        if let Work::Lease(mut lease) = std::mem::replace(&mut self.work, Work::Idle) {
+            self.actions.extend(lease.set_end(None));
+        }
+        self.roster.set_all_recalled(true);
+    }
+
+    fn measure(&mut self, now: Time, advance: Advance) {
+        let gap = self.meter.as_mut().expect("work was given out").record(now, advance);
+        self.roster.record_pace(now, gap.as_secs_f64() / advance.samples as f64);
+    }
+
+    fn evaluate(&mut self, now: Time) {
+        let end_epoch = || self.meter.as_mut().expect("work was given out").end_epoch(now);
+        let effect = self.evaluator.request(&self.job.plan, &self.state, end_epoch);
+        self.request(effect);
+    }
+
+    fn fail(&mut self, reason: String) {
+        self.phase = Phase::Finishing(Outcome::Failed { reason });
+    }
+
+    fn request(&mut self, effects: impl IntoIterator<Item = Effect>) {
+        self.actions.extend(effects.into_iter().map(|effect| Action::Effect(self.id, effect)));
+    }
+
+    fn end_if_settled(&mut self) -> Option<Ending> {
+        if !self.checkpointer.is_idle() || !self.evaluator.has_scored(u64::MAX) {
+            return None;
+        }
+        let ending = match &self.phase {
+            Phase::Finishing(Outcome::Done { fingerprint }) => {
+                let scores = self.history().back().map(|last| last.scores).unwrap_or_default();
+                Ending::Done { scores, fingerprint: fingerprint.clone() }
+            }
+            Phase::Finishing(Outcome::Failed { reason }) => Ending::Failed(reason.clone()),
+            Phase::Stopping(_) if self.checkpointer.has_tried_last_save() => {
+                Ending::Stopped { saved_steps: self.checkpointer.saved_step() }
+            }
+            _ => return None,
+        };
+        self.phase = Phase::Ended;
+        Some(ending)
+    }
+}

@@ -1,0 +1,8 @@
+//! One open job: its round or its lease, its evaluation and its checkpoints.
+
+mod checkpointer;
+pub mod evaluator;
+pub mod job_run;
+mod lease;
+mod meter;
+mod round;

@@ -1,0 +1,138 @@
+//! Opens, evaluates and saves jobs, on two threads of their own so that no step is held up.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use anyhow::{Context, Result};
+use lockstep_common::Kernels;
+use lockstep_jobs::Ticket;
+use rayon::{ThreadPool, ThreadPoolBuilder};
+use tracing::warn;
+
+use super::handle::{Handle, Input};
+use super::serial::SerialThread;
+use super::source::{JobSource, OpenJob};
+use crate::messages::{Effect, Event, Notice, RunId, SaveError};
+use crate::record::Checkpoint;
+use crate::run::evaluator::score;
+use crate::store::lock::FolderTaken;
+
+/// A notice, and the job that it is about.
+pub type News = (Arc<Ticket>, Notice);
+
+pub(crate) struct Executor {
+    /// Every change to a job's folder goes through it, so that none overtakes another.
+    pub disk: SerialThread,
+    /// The size of the largest state of any job that has been open.
+    pub most_lines: Arc<AtomicUsize>,
+    source: Arc<JobSource>,
+    kernels: Kernels,
+    memory_bytes: u64,
+    handle: Handle,
+    tickets: HashMap<RunId, Arc<Ticket>>,
+    jobs: HashMap<RunId, OpenJob>,
+    scorer: SerialThread,
+    /// Evaluation has its own pool, or an update would queue behind it.
+    pool: Arc<ThreadPool>,
+}
+
+impl Executor {
+    pub fn start(
+        source: JobSource,
+        kernels: Kernels,
+        memory_bytes: u64,
+        handle: Handle,
+    ) -> Result<Self> {
+        Ok(Self {
+            disk: SerialThread::start("disk")?,
+            most_lines: Arc::default(),
+            source: source.into(),
+            kernels,
+            memory_bytes,
+            handle,
+            tickets: HashMap::new(),
+            jobs: HashMap::new(),
+            scorer: SerialThread::start("evaluate")?,
+            pool: ThreadPoolBuilder::new().build().context("cannot start threads")?.into(),
+        })
+    }
+
+    pub fn perform(&mut self, run: RunId, effect: Effect) -> Option<News> {
+        let (handle, source, kernels) = (self.handle.clone(), self.source.clone(), self.kernels);
+        match effect {
+            Effect::Open(ticket) => {
+                let (ticket, memory_bytes) = (Arc::<Ticket>::from(ticket), self.memory_bytes);
+                self.tickets.insert(run, ticket.clone());
+                self.name_suspect();
+                self.disk.queue(move || {
+                    handle.blocking_send(Input::Opened(run, source.open(&ticket, memory_bytes)));
+                });
+            }
+            Effect::Evaluate { parameters, with_train } => {
+                let (job, pool) = (self.jobs[&run].job.clone(), self.pool.clone());
+                self.scorer.queue(move || {
+                    let scores = pool.install(|| score(&job, kernels, &parameters, with_train));
+                    handle.blocking_send(Input::Event(Event::Evaluated(run, scores)));
+                });
+            }
+            Effect::Save(checkpoint) => {
+                let (open, ticket) = (self.jobs[&run].clone(), self.tickets[&run].clone());
+                self.disk.queue(move || {
+                    let saved = source
+                        .restore_ticket(&ticket)
+                        .and_then(|()| open.folder.save(&open.job, &checkpoint));
+                    // The memory and the folder must be free by the time that the run hears of it.
+                    drop((checkpoint, open));
+                    let saved = saved.map_err(|error| SaveError {
+                        reason: format!("{error:#}"),
+                        is_permanent: error.is::<FolderTaken>(),
+                    });
+                    handle.blocking_send(Input::Event(Event::Saved(run, saved)));
+                });
+            }
+            Effect::Announce(notice) => return Some((self.tickets[&run].clone(), notice)),
+            Effect::Close(failure) => {
+                let (open, ticket) = (self.jobs.remove(&run), self.tickets.remove(&run));
+                self.name_suspect();
+                if let (Some(open), Some(ticket), Some(failure)) = (open, ticket, failure) {
+                    self.disk.queue(move || {
+                        let saved = source
+                            .restore_ticket(&ticket)
+                            .and_then(|()| open.folder.save_failure(failure));
+                        saved.unwrap_or_else(|error| warn!("{error:#}"));
+                    });
+                }
+            }
+        }
+        None
+    }
+
+    /// Keeps a job that the disk's thread has opened, and returns the event for the scheduler.
+    pub fn opened(&mut self, run: RunId, result: Result<(OpenJob, Checkpoint)>) -> Event {
+        let result = result.map_err(|error| format!("{error:#}")).map(|(open, checkpoint)| {
+            let job = open.job.clone();
+            self.most_lines.fetch_max(job.plan.state_lines(), Ordering::Relaxed);
+            self.jobs.insert(run, open);
+            (job, checkpoint)
+        });
+        Event::Opened(run, result)
+    }
+
+    /// Returns once everything is written and every folder is unlocked.
+    pub async fn finish(self) {
+        let disk = self.disk.clone();
+        drop(self);
+        let _ = disk.run(|| Ok(())).await;
+    }
+
+    /// Of the open jobs, the one that needs the most memory is the likeliest cause of a crash.
+    fn name_suspect(&self) {
+        if let JobSource::Stored(state) = &*self.source {
+            let largest =
+                self.tickets.iter().max_by_key(|&(run, job)| (job.memory.at_coordinator(1), run));
+            let (state, suspect) = (state.clone(), largest.map(|(_, job)| job.id.clone()));
+            self.disk.queue(move || state.crashes.set_suspect(suspect.as_deref()));
+        }
+    }
+}

@@ -1,0 +1,99 @@
+//! The way to the driver, for every other task and thread.
+
+use anyhow::Result;
+use futures::future::BoxFuture;
+use lockstep_proto::wire::{self, order};
+use lockstep_proto::{Outbox, Payload};
+use tokio::sync::{mpsc, oneshot};
+
+use super::source::OpenJob;
+use crate::messages::{Event, RunId};
+use crate::placement::worker::{Profile, WorkerId};
+use crate::record::Checkpoint;
+use crate::scheduler::cluster::Cluster;
+use crate::scheduler::status::status;
+use crate::time::Time;
+
+pub(crate) const QUEUE_LENGTH: usize = 256;
+
+/// The way to a running coordinator.
+#[derive(Clone)]
+pub struct Handle(mpsc::Sender<Input>);
+
+/// The error of any call to a coordinator that has stopped.
+#[derive(Debug, thiserror::Error)]
+#[error("the coordinator is stopping")]
+pub(crate) struct Stopping;
+
+/// What the driver is sent. Some events come with something that only the driver keeps.
+pub(crate) enum Input {
+    Event(Event),
+    Join(WorkerId, Profile, mpsc::Sender<Outgoing>),
+    /// The worker has accepted new shared memory.
+    Shared(WorkerId, Outbox),
+    Opened(RunId, Result<(OpenJob, Checkpoint)>),
+    Call(Call),
+}
+
+type Call = Box<dyn FnOnce(&mut Cluster, Time) + Send>;
+
+/// What the driver sends a worker's session.
+pub(crate) enum Outgoing {
+    /// Its tensor may still be on its way into shared memory.
+    Order(order::Kind, BoxFuture<'static, Payload>),
+    /// Offers shared memory for a model of so many lines, if the worker may be able to use it.
+    OfferSharedMemory(usize),
+    End(tonic::Status),
+}
+
+impl Handle {
+    pub async fn status(&self) -> Result<wire::Status> {
+        self.call(|cluster, now| status(cluster, now)).await
+    }
+
+    /// Asks for a last checkpoint of each open job, after which the news ends.
+    pub fn stop(&self) {
+        let handle = self.clone();
+        tokio::spawn(async move { handle.tell(Event::Stop).await });
+    }
+
+    pub(crate) fn new() -> (Self, mpsc::Receiver<Input>) {
+        let (inputs, queue) = mpsc::channel(QUEUE_LENGTH);
+        (Self(inputs), queue)
+    }
+
+    /// `function` runs between two decisions, so it must be quick.
+    pub(crate) async fn call<T: Send + 'static>(
+        &self,
+        function: impl FnOnce(&mut Cluster, Time) -> T + Send + 'static,
+    ) -> Result<T> {
+        let (reply, answer) = oneshot::channel();
+        let call: Call = Box::new(|cluster, now| drop(reply.send(function(cluster, now))));
+        self.send(Input::Call(call)).await;
+        Ok(answer.await.map_err(|_| Stopping)?)
+    }
+
+    /// Runs a server for as long as the coordinator runs.
+    pub(crate) fn spawn(&self, server: impl Future + Send + 'static) {
+        let inputs = self.0.clone();
+        tokio::spawn(async move {
+            tokio::select! {
+                _ = server => {}
+                () = inputs.closed() => {}
+            }
+        });
+    }
+
+    pub(crate) async fn tell(&self, event: Event) {
+        self.send(Input::Event(event)).await
+    }
+
+    /// If the coordinator has stopped, the input is dropped.
+    pub(crate) async fn send(&self, input: Input) {
+        let _ = self.0.send(input).await;
+    }
+
+    pub(crate) fn blocking_send(&self, input: Input) {
+        let _ = self.0.blocking_send(input);
+    }
+}

@@ -1,0 +1,46 @@
+//! A job's epochs as a table and as a picture.
+
+use std::collections::VecDeque;
+
+use anyhow::Result;
+use lockstep_formats::chart::{self, Panel, Series};
+use lockstep_formats::write;
+use lockstep_jobs::Epoch;
+
+pub(super) fn csv(history: &VecDeque<Epoch>) -> Result<Vec<u8>> {
+    let header = [
+        "epoch",
+        "step",
+        "samples",
+        "loss",
+        "validation_accuracy",
+        "test_accuracy",
+        "train_seconds",
+    ];
+    let row = |Epoch { epoch, step, samples, loss, scores, train_seconds, .. }: &Epoch| {
+        [
+            epoch.to_string(),
+            step.to_string(),
+            samples.to_string(),
+            loss.to_string(),
+            scores.validation_accuracy.map(|share| share.to_string()).unwrap_or_default(),
+            scores.test_accuracy.to_string(),
+            train_seconds.to_string(),
+        ]
+    };
+    write::table(&header, history.iter().map(row))
+}
+
+pub(super) fn svg(history: &VecDeque<Epoch>) -> Result<String> {
+    let series = |name: &str, value: fn(&Epoch) -> Option<f64>| Series {
+        name: name.to_owned(),
+        points: history.iter().filter_map(|epoch| Some((epoch.epoch, value(epoch)?))).collect(),
+    };
+    let panel = |y_label, series| Panel { x_label: "epoch", y_label, ticks: Vec::new(), series };
+    let accuracies = vec![
+        series("test", |epoch| Some(100.0 * epoch.scores.test_accuracy)),
+        series("validation", |epoch| Some(100.0 * epoch.scores.validation_accuracy?)),
+    ];
+    let loss = vec![series("", |epoch| Some(epoch.loss))];
+    chart::svg(&[panel("training loss", loss), panel("accuracy (%)", accuracies)])
+}

@@ -1,0 +1,182 @@
+//! One assignment, computed a piece at a time: a sum for each of its nodes, or a lease's rounds.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
+
+use lockstep_common::{Dataset, Diverged, Kernels, Node, Plan, State, Tensor, Trainer};
+use lockstep_proto::wire::{self, report};
+use lockstep_proto::{Outbox, Payload};
+
+/// How many reports may wait for the link. With more, computing waits too.
+pub const REPORTS_QUEUED: usize = 4;
+
+const PROGRESS_INTERVAL: Duration = Duration::from_millis(50);
+/// The most work that is lost with a lease, unless its link is too slow for that.
+const SNAPSHOT_INTERVAL: Duration = Duration::from_secs(1);
+
+pub type Report = (report::Kind, Payload);
+
+/// What a worker has been told of a job.
+pub struct JobInfo {
+    pub id: String,
+    pub plan: Plan,
+    /// Jobs that agree in this have the same shards.
+    pub shards_id: String,
+}
+
+pub struct Task {
+    pub(super) assignment: u64,
+    pub(super) job: Arc<JobInfo>,
+    /// The shards that it needs, until the trainer has taken them.
+    pub(super) shards: Option<BTreeMap<u32, Arc<Dataset>>>,
+    pub(super) outbox: Outbox,
+    pub(super) work: Work,
+}
+
+pub(super) enum Work {
+    Sums { step: u64, nodes: VecDeque<Node>, parameters: Tensor },
+    Lease(Lease),
+}
+
+pub(super) struct Lease {
+    state: State,
+    /// The coordinator may move it while a round is computed.
+    until_step: Arc<AtomicU64>,
+    /// The time computed since it last looked at the link, reported progress, and sent its state.
+    since_look: Duration,
+    since_progress: Duration,
+    since_snapshot: Duration,
+}
+
+/// What one piece of a task has given.
+pub enum Piece {
+    Sum { node: Node, loss: f64, values: Payload },
+    Round(Result<(), Diverged>),
+}
+
+/// Keeps one job's working memory from task to task.
+pub struct Computer {
+    kernels: Kernels,
+    trainer: Option<(String, Trainer)>,
+}
+
+impl Computer {
+    pub fn new(kernels: Kernels) -> Self {
+        Self { kernels, trainer: None }
+    }
+
+    pub fn free_memory(&mut self) {
+        self.trainer = None;
+    }
+
+    /// Computes a task's next piece, on the current rayon pool. [`Task::report`] must follow.
+    pub fn compute(&mut self, task: &mut Task) -> Piece {
+        let JobInfo { id, plan, .. } = &*task.job;
+        self.trainer.take_if(|(job, _)| job != id);
+        let new = || (id.clone(), Trainer::new(plan.clone(), self.kernels));
+        let (_, trainer) = self.trainer.get_or_insert_with(new);
+        task.shards.take().into_iter().for_each(|shards| trainer.hold(shards));
+        match &mut task.work {
+            Work::Sums { step, nodes, parameters } => {
+                let (node, mut loss) = (nodes.pop_front().expect("the task is not over"), 0.0);
+                let values = task.outbox.fill(parameters.len(), |values| {
+                    loss = trainer.sum(parameters, *step, node, values);
+                });
+                // Their slot of shared memory must be free before the last sum brings the next step.
+                if nodes.is_empty() {
+                    *parameters = Tensor::default();
+                }
+                Piece::Sum { node, loss, values }
+            }
+            Work::Lease(lease) if lease.is_over(plan) => Piece::Round(Ok(())),
+            Work::Lease(lease) => Piece::Round(trainer.step(&mut lease.state)),
+        }
+    }
+}
+
+impl Task {
+    /// How many samples its next piece has.
+    pub fn next_samples(&self) -> usize {
+        let plan = &self.job.plan;
+        match &self.work {
+            Work::Sums { step, nodes, .. } => plan.round_samples(*step, nodes[0]),
+            Work::Lease(lease) if lease.is_over(plan) => 0,
+            Work::Lease(lease) => plan.round_samples(lease.state.step, Node::root(plan.shards())),
+        }
+    }
+
+    /// Returns what to send after a piece that took `time`, and whether the task is over.
+    /// `is_link_busy` says that an earlier report is still waiting to be sent.
+    pub fn report(
+        &mut self,
+        piece: Piece,
+        time: Duration,
+        is_link_busy: bool,
+    ) -> (Vec<Report>, bool) {
+        let assignment = self.assignment;
+        match (piece, &mut self.work) {
+            (Piece::Sum { node, loss, values }, Work::Sums { step, nodes, .. }) => {
+                let (node, compute_nanos) = (Some(node.into()), time.as_nanos() as u64);
+                let sum = wire::Sum { assignment, step: *step, node, loss, compute_nanos };
+                (vec![(report::Kind::Sum(sum), values)], nodes.is_empty())
+            }
+            (Piece::Round(Err(Diverged { step })), _) => (
+                vec![(report::Kind::Diverged(wire::Diverged { assignment, step }), Payload::None)],
+                true,
+            ),
+            (Piece::Round(Ok(())), Work::Lease(lease)) => {
+                lease.report(assignment, &self.job.plan, &self.outbox, time, is_link_busy)
+            }
+            _ => unreachable!("a piece is reported by the task that it is of"),
+        }
+    }
+}
+
+impl Lease {
+    pub(super) fn new(state: State, until_step: Arc<AtomicU64>) -> Self {
+        let (since_look, since_progress, since_snapshot) = Default::default();
+        Self { state, until_step, since_look, since_progress, since_snapshot }
+    }
+
+    fn is_over(&self, plan: &Plan) -> bool {
+        self.state.step >= self.until_step.load(Ordering::Relaxed).min(plan.steps())
+    }
+
+    fn report(
+        &mut self,
+        assignment: u64,
+        plan: &Plan,
+        outbox: &Outbox,
+        time: Duration,
+        is_link_busy: bool,
+    ) -> (Vec<Report>, bool) {
+        for since in [&mut self.since_look, &mut self.since_progress, &mut self.since_snapshot] {
+            *since += time;
+        }
+        let (step, is_last) = (self.state.step, self.is_over(plan));
+        // The coordinator needs the state at each epoch's end, to evaluate it.
+        let must_send_state = is_last || plan.is_epoch_end(step);
+        if !must_send_state && self.since_look < PROGRESS_INTERVAL {
+            return (Vec::new(), false);
+        }
+        self.since_look = Duration::ZERO;
+        // While the link is busy with the last state, more reports would only hold up the steps.
+        if !must_send_state && is_link_busy {
+            self.since_snapshot = Duration::ZERO;
+            return (Vec::new(), false);
+        }
+        let compute_nanos = std::mem::take(&mut self.since_progress).as_nanos() as u64;
+        let progress = wire::Progress { assignment, step, compute_nanos };
+        let mut reports = vec![(report::Kind::Progress(progress), Payload::None)];
+        if must_send_state || self.since_snapshot >= SNAPSHOT_INTERVAL {
+            self.since_snapshot = Duration::ZERO;
+            let snapshot =
+                wire::Snapshot { assignment, totals: Some((&self.state).into()), is_last };
+            reports
+                .push((report::Kind::Snapshot(snapshot), outbox.copy(self.state.values.clone())));
+        }
+        (reports, is_last)
+    }
+}

@@ -1,0 +1,302 @@
+//! Turns the coordinator's orders into shards to fetch, tasks to compute and reports to send.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use anyhow::{Context, Result, ensure};
+use lockstep_common::{Dataset, Node, Tensor};
+use lockstep_proto::wire::{self, order, report};
+use lockstep_proto::{Inbox, Outbox};
+
+use super::task::{JobInfo, Lease, Task, Work};
+
+/// Its shards outlive a connection, so a coordinator that restarts need not send them again.
+#[derive(Default)]
+pub struct Worker {
+    job: Option<Arc<JobInfo>>,
+    shards: BTreeMap<u32, Arc<Dataset>>,
+    connection: Connection,
+}
+
+#[derive(Default)]
+struct Connection {
+    inbox: Inbox,
+    outbox: Outbox,
+    /// The last order to hold shards.
+    hold: wire::Hold,
+    fetch: Option<Fetch>,
+    /// The last lease's assignment, and the step at which it ends.
+    lease: Option<(u64, Arc<AtomicU64>)>,
+    is_leaving: bool,
+}
+
+/// The shard that is on its way, and the version of the order that asked for it.
+struct Fetch {
+    job: Arc<JobInfo>,
+    shard: u32,
+    version: u64,
+}
+
+/// What the worker needs its driver to do.
+pub enum Action {
+    Report(report::Kind),
+    /// To be answered with [`Worker::fetched`].
+    Fetch(Arc<JobInfo>, u32),
+    /// To be answered with [`Worker::shared`].
+    OpenSharedMemory(wire::Share),
+    Queue(Command),
+}
+
+/// For the thread that computes, which takes them in their order.
+pub enum Command {
+    Compute(Box<Task>),
+    FreeMemory,
+    /// Sends the report that says goodbye.
+    Leave,
+}
+
+impl Worker {
+    /// An error means that the coordinator has broken the protocol.
+    pub fn receive(&mut self, order: wire::Order) -> Result<Vec<Action>> {
+        let most_lines = self.job.as_ref().map_or(0, |job| job.plan.state_lines());
+        if self.connection.is_leaving {
+            return Ok(Vec::new());
+        }
+        let Some((order, tensor)) =
+            self.connection.inbox.receive(order.kind, order.chunk, most_lines)?
+        else {
+            return Ok(Vec::new());
+        };
+        Ok(match order {
+            order::Kind::Share(share) => vec![Action::OpenSharedMemory(share)],
+            order::Kind::Hold(hold) => self.hold(hold)?,
+            order::Kind::Compute(compute) => vec![self.start_sums(compute, tensor)?],
+            order::Kind::Lease(lease) => vec![self.start_lease(lease, tensor)?],
+            order::Kind::Limit(wire::Limit { assignment, until_step }) => {
+                let lease = self.connection.lease.iter().filter(|(id, _)| *id == assignment);
+                lease.for_each(|(_, end)| end.store(until_step, Ordering::Relaxed));
+                Vec::new()
+            }
+        })
+    }
+
+    /// Takes the worker's ends of the shared memory, or `None` if that could not be opened.
+    pub fn shared(&mut self, ends: Option<(Outbox, Inbox)>) -> Action {
+        let accepted = ends.is_some();
+        if let Some(ends) = ends {
+            (self.connection.outbox, self.connection.inbox) = ends;
+        }
+        Action::Report(report::Kind::Shared(wire::Shared { accepted }))
+    }
+
+    /// Takes the shard that was asked for, or `None` if the coordinator no longer has the job open.
+    pub fn fetched(&mut self, data: Option<Dataset>) -> Result<Vec<Action>> {
+        let Fetch { job, shard, version } =
+            self.connection.fetch.take().expect("a fetch was asked for");
+        let Some(data) = data else {
+            // The job has ended or been paused, so a newer order has come or is on its way.
+            return Ok(if self.connection.hold.version == version {
+                Vec::new()
+            } else {
+                self.load()
+            });
+        };
+        let (expected, classes) = (job.plan.shard_samples(shard), job.plan.classes);
+        ensure!(
+            data.len() == expected && data.classes() <= classes,
+            "expected {expected} samples of {classes} classes in shard {shard}, found {} of {}",
+            data.len(),
+            data.classes()
+        );
+        if self.has_shards_of(&job) && self.connection.hold.shards.contains(&shard) {
+            self.shards.insert(shard, data.into());
+        }
+        Ok(self.load())
+    }
+
+    /// Hands back any lease, and takes no more orders.
+    pub fn leave(&mut self) -> Action {
+        self.connection.end_lease();
+        self.connection.is_leaving = true;
+        Action::Queue(Command::Leave)
+    }
+
+    pub fn is_leaving(&self) -> bool {
+        self.connection.is_leaving
+    }
+
+    pub fn disconnect(&mut self) {
+        self.connection = Connection::default();
+    }
+
+    fn hold(&mut self, mut hold: wire::Hold) -> Result<Vec<Action>> {
+        let Some(plan) = hold.plan.take() else {
+            (self.job, self.shards, self.connection.hold) = (None, BTreeMap::new(), hold);
+            return Ok(vec![Action::Queue(Command::FreeMemory)]);
+        };
+        let job = match self.job.clone().filter(|job| job.id == plan.job) {
+            Some(job) => job,
+            None => {
+                Arc::new(JobInfo { plan: plan.check()?, id: plan.job, shards_id: plan.shards_id })
+            }
+        };
+        ensure!(hold.shards.iter().all(|&shard| shard < job.plan.shards()), "no such shard");
+        let (is_same_data, wanted) = (self.has_shards_of(&job), BTreeSet::from_iter(&hold.shards));
+        self.shards.retain(|shard, _| is_same_data && wanted.contains(shard));
+        let free_memory = hold.shards.is_empty().then_some(Action::Queue(Command::FreeMemory));
+        (self.job, self.connection.hold) = (Some(job), hold);
+        Ok(free_memory.into_iter().chain(self.load()).collect())
+    }
+
+    /// Reports what is held and fetches the next shard, unless one is on its way. The coordinator
+    /// takes the time between two such reports for that of one fetch.
+    fn load(&mut self) -> Vec<Action> {
+        let Connection { hold, fetch, is_leaving, .. } = &mut self.connection;
+        let Some(job) = self.job.clone().filter(|_| fetch.is_none() && !*is_leaving) else {
+            return Vec::new();
+        };
+        let held =
+            wire::Held { version: hold.version, shards: self.shards.keys().copied().collect() };
+        let mut actions = vec![Action::Report(report::Kind::Held(held))];
+        if let Some(&shard) = hold.shards.iter().find(|shard| !self.shards.contains_key(shard)) {
+            *fetch = Some(Fetch { job: job.clone(), shard, version: hold.version });
+            actions.push(Action::Fetch(job, shard));
+        }
+        actions
+    }
+
+    fn start_sums(&self, order: wire::Compute, parameters: Tensor) -> Result<Action> {
+        let job = self.job_named(&order.job)?;
+        let nodes =
+            order.nodes.iter().map(|node| node.check(&job.plan)).collect::<Option<Vec<_>>>();
+        let nodes = nodes.filter(|nodes| !nodes.is_empty()).context("an order names no subtree")?;
+        let (expected, found) = (job.plan.network.lines(), parameters.len());
+        ensure!(found == expected, "expected parameters of {expected} lines, found {found}");
+        let work = Work::Sums { step: order.step, nodes: nodes.clone().into(), parameters };
+        self.start(order.assignment, job, &nodes, work)
+    }
+
+    fn start_lease(&mut self, order: wire::Lease, values: Tensor) -> Result<Action> {
+        let job = self.job_named(&order.job)?;
+        let state = order.totals.unwrap_or_default().with_values(values, &job.plan)?;
+        let (root, until_step) =
+            (Node::root(job.plan.shards()), Arc::new(AtomicU64::new(order.until_step)));
+        self.connection.lease = Some((order.assignment, until_step.clone()));
+        self.start(order.assignment, job, &[root], Work::Lease(Lease::new(state, until_step)))
+    }
+
+    fn start(
+        &self,
+        assignment: u64,
+        job: Arc<JobInfo>,
+        nodes: &[Node],
+        work: Work,
+    ) -> Result<Action> {
+        let held = |shard| Some((shard, self.shards.get(&shard)?.clone()));
+        let shards = nodes.iter().flat_map(|node| node.shards()).map(held).collect::<Option<_>>();
+        let shards = Some(shards.context("an order names a shard that is not held")?);
+        let task = Task { assignment, job, shards, outbox: self.connection.outbox.clone(), work };
+        Ok(Action::Queue(Command::Compute(task.into())))
+    }
+
+    fn job_named(&self, id: &str) -> Result<Arc<JobInfo>> {
+        self.job.clone().filter(|job| job.id == id).context("an order names an unknown job")
+    }
+
+    fn has_shards_of(&self, job: &JobInfo) -> bool {
+        self.job.as_ref().is_some_and(|own| own.shards_id == job.shards_id)
+    }
+}
+
+impl Connection {
+    fn end_lease(&self) {
+        self.lease.iter().for_each(|(_, end)| end.store(0, Ordering::Relaxed));
+    }
+}
+
+/// A lease is computed on another thread, which would otherwise go on with it.
+impl Drop for Connection {
+    fn drop(&mut self) {
+        self.end_lease();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use lockstep_common::{Data, Job, Kernels, Recipe};
+
+    use super::*;
+    use crate::core::task::Computer;
+
+    fn job() -> Job {
+        let data = Data { train: Dataset::synthetic(400, 1), test: Dataset::synthetic(9, 2) };
+        Job::new(Recipe::parse("batch_size = 4\nshards = 2\nepochs = 1", &[]).unwrap(), data, None)
+            .unwrap()
+    }
+
+    fn send(worker: &mut Worker, kind: order::Kind, tensor: Tensor) -> Result<Vec<Action>> {
+        worker.receive(Outbox::default().copy(tensor).into_orders(kind).next().unwrap())
+    }
+
+    /// Orders these shards and serves the fetches. Returns the shards that were fetched.
+    fn hold(worker: &mut Worker, job: &Job, shards: &[u32]) -> Vec<u32> {
+        let plan = Some(wire::Plan::new(job, "data"));
+        let order = order::Kind::Hold(wire::Hold { plan, version: 1, shards: shards.to_vec() });
+        let (mut actions, mut fetched) =
+            (send(worker, order, Tensor::default()).unwrap(), Vec::new());
+        while let Some(Action::Fetch(_, shard)) = actions.pop() {
+            fetched.push(shard);
+            actions = worker.fetched(Some(job.shard(shard, 0..200))).unwrap();
+        }
+        fetched
+    }
+
+    fn lease(worker: &mut Worker, job: &Job) -> Result<Box<Task>> {
+        let state = job.first_state();
+        let totals = Some((&state).into());
+        let lease = wire::Lease { assignment: 7, job: job.id.clone(), totals, until_step: 100 };
+        match send(worker, order::Kind::Lease(lease), state.values)?.pop() {
+            Some(Action::Queue(Command::Compute(task))) => Ok(task),
+            _ => panic!("no task"),
+        }
+    }
+
+    /// The steps at which a lease sends its state, if each takes 30 ms.
+    fn snapshots(mut task: Box<Task>, is_link_busy: bool) -> Vec<u64> {
+        let (mut computer, mut steps) = (Computer::new(Kernels::vector()), Vec::new());
+        loop {
+            let piece = computer.compute(&mut task);
+            let (reports, is_over) = task.report(piece, Duration::from_millis(30), is_link_busy);
+            if let Some((report::Kind::Snapshot(snapshot), _)) = reports.last() {
+                steps.push(snapshot.totals.unwrap().step);
+            }
+            if is_over {
+                return steps;
+            }
+        }
+    }
+
+    #[test]
+    fn shards_are_fetched_in_order_and_outlive_a_connection() {
+        let (mut worker, job) = (Worker::default(), job());
+        assert_eq!(hold(&mut worker, &job, &[1, 0]), [1, 0]);
+        worker.disconnect();
+        assert_eq!(hold(&mut worker, &job, &[0]), [0; 0]);
+        assert!(lease(&mut worker, &job).err().unwrap().to_string().contains("not held"));
+        assert_eq!(hold(&mut worker, &job, &[0, 1]), [1]);
+    }
+
+    #[test]
+    fn a_lease_sends_its_state_each_second_unless_its_link_is_busy_and_at_once_when_it_leaves() {
+        let (mut worker, job) = (Worker::default(), job());
+        hold(&mut worker, &job, &[0, 1]);
+        assert_eq!(snapshots(lease(&mut worker, &job).unwrap(), false), [34, 68, 100]);
+        assert_eq!(snapshots(lease(&mut worker, &job).unwrap(), true), [100]);
+        let task = lease(&mut worker, &job).unwrap();
+        worker.leave();
+        assert_eq!(snapshots(task, true), [0]);
+    }
+}

@@ -1,0 +1,22 @@
+//! How a worker is set up.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use lockstep_common::Kernels;
+use lockstep_proto::{Address, TokenSource};
+
+pub struct Options {
+    pub coordinator: Address,
+    pub token: TokenSource,
+    pub name: String,
+    pub threads: usize,
+    pub kernels: Kernels,
+    pub cache_bytes: u64,
+    /// It is given no job that needs more.
+    pub memory_bytes: u64,
+    /// Where to look for shared memory. `None` forbids it.
+    pub shared_memory: Option<PathBuf>,
+    /// How long to try for the first connection. A lost one is tried for ever.
+    pub join_timeout: Duration,
+}
