@@ -7,8 +7,8 @@ use anyhow::{Context, Result};
 use tokio::process::{ChildStdin, Command};
 use tokio::task::JoinSet;
 
-/// A child that has not exited by then is frozen.
-const EXIT_PATIENCE: Duration = Duration::from_secs(1);
+/// A child that has not exited after this long is taken to be frozen, and is killed.
+const EXIT_TIMEOUT: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 pub struct Children {
@@ -37,7 +37,7 @@ impl Children {
     pub async fn end(mut self) {
         self.pipes.clear();
         let all_exits = async { while self.next_exit().await.is_some() {} };
-        let _ = tokio::time::timeout(EXIT_PATIENCE, all_exits).await;
+        let _ = tokio::time::timeout(EXIT_TIMEOUT, all_exits).await;
         self.exits.shutdown().await;
     }
 }

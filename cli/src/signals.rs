@@ -9,13 +9,13 @@ pub struct StopSignals {
 }
 
 impl StopSignals {
-    /// From now on they no longer end the process.
+    /// From now on these signals no longer end the process.
     pub fn catch() -> Result<Self> {
         let (interrupt, terminate) = (SignalKind::interrupt(), SignalKind::terminate());
         Ok(Self { interrupt: signal(interrupt)?, terminate: signal(terminate)? })
     }
 
-    /// Waits for one, and returns the status by which a shell reports it.
+    /// Waits for one, and returns the exit code by which a shell reports it.
     pub async fn next(&mut self) -> u8 {
         tokio::select! {
             _ = self.interrupt.recv() => 130,

@@ -24,16 +24,24 @@ pub enum Access {
 pub fn read(path: &Path, limit_bytes: u64) -> Result<Vec<u8>> {
     let read = || {
         let file = File::open(path)?;
-        let too_large = || format!("it is larger than the limit of {limit_bytes} bytes");
-        let length = file.metadata()?.len();
-        ensure!(length <= limit_bytes, too_large());
-        // A pipe has no length to check beforehand.
-        let mut bytes = Vec::with_capacity(length as usize);
-        file.take(limit_bytes + 1).read_to_end(&mut bytes)?;
-        ensure!(bytes.len() as u64 <= limit_bytes, too_large());
-        Ok(bytes)
+        read_stream(&file, file.metadata()?.len(), limit_bytes)
     };
     read().with_context(|| format!("cannot read {}", path.display()))
+}
+
+/// Like [`read`]. Stdin may be a socket, which cannot be opened by a name such as /dev/stdin.
+pub fn read_stdin(limit_bytes: u64) -> Result<Vec<u8>> {
+    read_stream(std::io::stdin(), 0, limit_bytes).context("cannot read stdin")
+}
+
+/// A pipe's `known_bytes` are 0, so the limit is checked again after reading.
+fn read_stream(stream: impl Read, known_bytes: u64, limit_bytes: u64) -> Result<Vec<u8>> {
+    let too_large = || format!("it is larger than the limit of {limit_bytes} bytes");
+    ensure!(known_bytes <= limit_bytes, too_large());
+    let mut bytes = Vec::with_capacity(known_bytes as usize);
+    stream.take(limit_bytes + 1).read_to_end(&mut bytes)?;
+    ensure!(bytes.len() as u64 <= limit_bytes, too_large());
+    Ok(bytes)
 }
 
 /// `None` if there is no such file. Any other failure is an error, since the file may be whole.

@@ -3,26 +3,15 @@
 //! Every form of a data set gives the same [`lockstep_common::Dataset`], or an error that names the
 //! cause. `examples/predict.rs` shows the usual calls.
 
-pub mod chart;
-pub mod export;
-pub mod idx;
-pub mod picture;
-pub mod sheet;
-pub mod write;
+mod charts {
+    pub mod chart;
+}
+mod data;
+mod listing;
+mod pictures;
+mod weights;
 
-mod archive;
-mod array;
-mod budget;
-mod csv;
-mod digit;
-mod folders;
-mod import;
-mod parquet;
-mod pickle;
-mod pixels;
-mod source;
-
-pub use folders::data_files;
-pub use import::import;
-pub use parquet::GUARDED_THREAD;
-pub use source::{Source, Split};
+pub use charts::chart;
+pub use data::{GUARDED_THREAD, Source, Split, data_files, idx, write};
+pub use pictures::{picture, sheet};
+pub use weights::{export::export, import::import};

@@ -238,7 +238,7 @@ fn a_bad_idx_file_gets_its_cause_named() {
         (&idx_file(8, &[0, 1, 3], &[]), &idx_file(8, &[0], &[]), "no data"),
         (&idx_file(8, &[u32::MAX; 3], &[]), &idx_file(8, &[u32::MAX], &[]), "past the limit"),
     ] {
-        let read = || idx::read(("the-images", images), ("the-labels", &labels[..]));
+        let read = || idx::read(("the-images", images), ("the-labels", &labels[..]), None, None);
         assert_names(read(), cause);
         assert_names(read(), "the-images");
     }

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use lockstep_common::{Functions, Model, Network, Purpose, Random, Recipe, Shape};
-use lockstep_formats::export::export;
+use lockstep_formats::export;
 use ndarray::{ArrayD, Axis};
 use safetensors::Dtype;
 use safetensors::tensor::TensorView;

@@ -4,7 +4,7 @@ use std::io::{BufRead, BufReader, Write};
 use std::net::TcpListener;
 use std::sync::mpsc;
 
-use lockstep::download::{File, Known};
+use lockstep::download::{RemoteDataset, RemoteFile};
 use sha2::{Digest, Sha256};
 
 use crate::support::Site;
@@ -43,9 +43,10 @@ fn only_a_whole_and_right_file_is_cached_and_it_is_fetched_once() {
     let mirrors = ["gone", "cut", "wrong", "page", "good"].map(|kind| format!("{server}/{kind}"));
     let mirrors = mirrors.each_ref().map(String::as_str);
     let files =
-        [File { name: "file", bytes: 6, sha256: &format!("{:x}", Sha256::digest("digits")) }];
-    let fetch =
-        |mirrors| Known { name: "set", mirrors, files: &files }.fetch_into(&site.path("cache"));
+        [RemoteFile { name: "file", bytes: 6, sha256: &format!("{:x}", Sha256::digest("digits")) }];
+    let fetch = |mirrors| {
+        RemoteDataset { name: "set", mirrors, files: &files }.fetch_into(&site.path("cache"))
+    };
 
     let error = fetch(&mirrors[..4]).unwrap_err().to_string();
     assert!(

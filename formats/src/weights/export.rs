@@ -1,0 +1,26 @@
+//! Writes a model for other libraries to read.
+
+use std::path::Path;
+
+use anyhow::{Result, bail};
+use lockstep_common::Model;
+
+use super::onnx;
+use crate::data::numpy::NpzWriter;
+
+/// The content of a file of this name. The extension decides the format.
+pub fn export(model: &Model, path: &Path) -> Result<Vec<u8>> {
+    match path.extension().unwrap_or_default().to_ascii_lowercase().to_str() {
+        Some("onnx") => Ok(onnx::encode(model)),
+        Some("npz") => npz(model),
+        _ => bail!("{} must end in .onnx or .npz", path.display()),
+    }
+}
+
+fn npz(model: &Model) -> Result<Vec<u8>> {
+    let mut npz = NpzWriter::new();
+    for (name, tensor) in model.tensors() {
+        npz.add(&name, tensor)?;
+    }
+    npz.finish()
+}
