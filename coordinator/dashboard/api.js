@@ -3,14 +3,14 @@
 const KEY = "lockstep-key";
 
 // The coordinator answered, but with an error.
-export class Refusal extends Error {
+export class HttpError extends Error {
   constructor(status, reason) {
     super(reason);
     this.status = status;
   }
 }
 
-// Moves the key out of the address, so that it is not copied along with that.
+// Moves the key from the address bar to local storage, so that copying the address does not share it.
 export function takeKeyFromLink() {
   const key = /^#key=([\w-]+)$/.exec(location.hash)?.[1];
   if (key) {
@@ -35,7 +35,7 @@ export async function call(path, options = {}) {
   const key = localStorage.getItem(KEY);
   const headers = key ? { authorization: `Bearer ${key}` } : {};
   const response = await fetch(path, { headers, ...options });
-  if (!response.ok) throw new Refusal(response.status, (await response.text()).trim());
+  if (!response.ok) throw new HttpError(response.status, (await response.text()).trim());
   return response;
 }
 

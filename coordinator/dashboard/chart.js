@@ -4,7 +4,7 @@ import { byId, element, show } from "./view.js";
 
 const HEIGHT = 190;
 const MARGIN = { left: 50, right: 10, top: 10, bottom: 24 };
-// More points than this are only a line.
+// A series with more points gets a dot only at its end.
 const MOST_DOTS = 30;
 
 // Each series has `points` as [x, y], and a `colour` number. Each mark has `x`, `kind` and `text`.
@@ -48,7 +48,7 @@ function scale(low, high, from, to) {
   return (value) => Math.round(10 * (from + ((value - low) / (high - low)) * (to - from))) / 10;
 }
 
-// About so many steps of 1, 2 or 5 times a power of ten, from at most `low` to at least `high`.
+// Round values that cover `low` to `high` in about `steps` steps of 1, 2 or 5 times a power of ten.
 function ticks(low, high, steps) {
   const rough = Math.max(high - low, 1e-3 * Math.abs(high), 1e-9) / steps;
   const power = 10 ** Math.floor(Math.log10(rough));

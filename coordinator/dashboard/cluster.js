@@ -7,7 +7,7 @@ const EVENTS_SHOWN = 20;
 
 const cell = (...children) => element("td", {}, ...children);
 const figure = (text) => element("td", { class: "figure" }, text);
-const nothing = (text) => element("p", { class: "muted" }, text);
+const emptyNote = (text) => element("p", { class: "muted" }, text);
 
 export function showSummary({ jobs, workers }) {
   const running = jobs.filter((job) => job.state === "running").length;
@@ -16,19 +16,19 @@ export function showSummary({ jobs, workers }) {
 }
 
 export function showWorkers({ workers }) {
-  // A running job's shards all have an owner.
+  // Every shard of a running job has an owner, so its workers' shards add up to the job's.
   const shardsOf = new Map();
   for (const { job, shards } of workers) shardsOf.set(job, (shardsOf.get(job) ?? 0) + shards.length);
   const row = ({ name, state, job, shards, reason, samples_per_second, threads, transport }) =>
     element("tr", { "data-state": state },
       element("td", { title: `${plural(threads, "thread")}, over ${transport}` }, name),
       cell(chip(state)),
-      cell(shards.length > 0 ? strip(shards, shardsOf.get(job)) : element("span", { class: "muted" }, reason)),
+      cell(shards.length > 0 ? shardBar(shards, shardsOf.get(job)) : element("span", { class: "muted" }, reason)),
       cell(element("code", {}, job.slice(0, 6))),
       figure(count(samples_per_second)),
     );
   const header = ["Name", "State", "Shards", "Job", "Samples/s"];
-  show("workers", workers.length > 0 ? table(header, workers.map(row)) : nothing("No worker has joined."));
+  show("workers", workers.length > 0 ? table(header, workers.map(row)) : emptyNote("No worker has joined."));
 }
 
 export function showStep(job) {
@@ -53,7 +53,7 @@ export function showEvents({ events }) {
       element("small", {}, `${duration(seconds_ago)} ago`),
     );
   const items = events.slice(-EVENTS_SHOWN).reverse().map(item);
-  show("events", items.length > 0 ? element("ul", {}, items) : nothing("None since the coordinator started."));
+  show("events", items.length > 0 ? element("ul", {}, items) : emptyNote("None since the coordinator started."));
 }
 
 // `inView` are the jobs whose curves are drawn, the chosen one first.
@@ -85,14 +85,14 @@ export function members(jobs, id) {
   return jobs.filter((job) => job.id === id || place(job) >= 0).sort((a, b) => place(a) - place(b));
 }
 
-// Of those that are done, by validation accuracy and never by the test set.
+// The best of the jobs that are done, by validation accuracy and never by the test set.
 export function best(jobs) {
   const done = jobs.filter((job) => job.state === "done");
   return done.sort((a, b) => b.validation_accuracy - a.validation_accuracy)[0];
 }
 
 // All of a job's shards, with this worker's filled in.
-function strip(shards, total) {
+function shardBar(shards, total) {
   const gap = total <= 32 ? 0.12 : 0;
   const box = (shard) => element("rect", { class: shards.includes(shard) && "own", x: shard, width: 1 - gap, height: 1 });
   const boxes = total <= 32 ? [...Array(total).keys()] : shards;

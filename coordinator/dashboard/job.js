@@ -7,18 +7,18 @@ import { chip, count, duration, element, percent, precise, show, title } from ".
 const EPOCHS_KEPT = 1000;
 const compact = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 3 });
 
-// For each job in view: its epochs, and how it stood when they were fetched.
+// For each job in view: its epochs, and a stamp of its status when they were fetched.
 let histories = new Map();
 
 // Asks only for the epochs that are new.
 export async function fetchEpochs(jobs, options) {
   const update = async (job) => {
-    const [known, standing] = [histories.get(job.id), `${job.state} ${job.epoch} ${job.loss}`];
-    if (known?.standing === standing) return [job.id, known];
-    // A job that is trained afresh, or resumes from a checkpoint, has gone back.
+    const [known, stamp] = [histories.get(job.id), `${job.state} ${job.epoch} ${job.loss}`];
+    if (known?.stamp === stamp) return [job.id, known];
+    // A job that is trained afresh, or resumes from a checkpoint, may have lost epochs that we had.
     const kept = known?.epochs.filter((epoch) => epoch.step <= job.step) ?? [];
     const later = await json(`jobs/${job.id}/epochs?after=${kept.at(-1)?.epoch ?? 0}`, options);
-    return [job.id, { standing, epochs: [...kept, ...later].slice(-EPOCHS_KEPT) }];
+    return [job.id, { stamp, epochs: [...kept, ...later].slice(-EPOCHS_KEPT) }];
   };
   histories = new Map(await Promise.all(jobs.map(update)));
 }
@@ -36,9 +36,9 @@ export function showJob(jobs, events) {
   const marks = events.filter((event) => event.job === job.id).map(({ step, kind, worker }) => (
     { x: (step / job.steps) * job.epochs, kind, text: `${worker}: ${kind} at step ${count(step)}` }
   ));
-  // The axis grows with the jobs, or the start of a long one could not be seen.
-  const reach = ({ epoch, epochs }) => Math.min(epochs, 10 * Math.ceil(epoch / 10));
-  const frame = { marks, epochs: Math.max(...jobs.map(reach)) };
+  // The axis grows ten epochs at a time, so that the start of a long job is readable.
+  const axisEnd = ({ epoch, epochs }) => Math.min(epochs, 10 * Math.ceil(epoch / 10));
+  const frame = { marks, epochs: Math.max(...jobs.map(axisEnd)) };
   const round = (value) => `${Number(value.toPrecision(4))}`;
 
   // Jobs are compared by validation accuracy wherever they have one, as a sweep is ranked.
@@ -51,8 +51,8 @@ export function showJob(jobs, events) {
   show("accuracy-caption", caption);
   drawChart("loss", { ...frame, series: curves((epoch) => epoch.loss), format: round });
   drawChart("accuracy", { ...frame, series: accuracy, format: (share) => `${round(100 * share)}%` });
-  const pace = curves((epoch) => epoch.samples / epoch.train_seconds);
-  drawChart("throughput", { ...frame, series: pace, format: compact.format, fromZero: true });
+  const throughput = curves((epoch) => epoch.samples / epoch.train_seconds);
+  drawChart("throughput", { ...frame, series: throughput, format: compact.format, fromZero: true });
 
   const key = (kind, text) => element("span", { class: `key ${kind}` }, text);
   const has = (...kinds) => marks.some(({ kind }) => kinds.includes(kind));

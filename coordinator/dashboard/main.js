@@ -7,8 +7,8 @@ import { forgetModel, showModel } from "./model.js";
 import { byId } from "./view.js";
 
 const INTERVAL_MILLIS = 1000;
-const PATIENCE_MILLIS = 5000;
-// There are so many colours.
+const TIMEOUT_MILLIS = 5000;
+// The style sheet has this many colours for curves.
 const MOST_IN_VIEW = 8;
 
 let status = null;
@@ -36,7 +36,7 @@ function latestBest(jobs) {
 }
 
 async function fetchAll() {
-  const options = { signal: AbortSignal.timeout(PATIENCE_MILLIS) };
+  const options = { signal: AbortSignal.timeout(TIMEOUT_MILLIS) };
   let isReachable = true;
   try {
     status = await json("status", options);
@@ -54,19 +54,19 @@ async function fetchAll() {
 function render() {
   const inView = status ? jobsInView() : [];
   const [chosen] = inView;
-  const modelled = chosen?.state === "done" ? chosen : best(inView) ?? latestBest(status?.jobs ?? []);
+  const jobWithModel = chosen?.state === "done" ? chosen : best(inView) ?? latestBest(status?.jobs ?? []);
   const isVisible = {
     cluster: status,
     empty: status && !chosen,
     job: chosen,
     queue: chosen,
-    model: signedIn && modelled,
-    "no-model": signedIn && chosen && !modelled,
+    model: signedIn && jobWithModel,
+    "no-model": signedIn && chosen && !jobWithModel,
     "sign-in": !signedIn && (status || byId("offline").hidden),
     "sign-out": signedIn,
   };
   for (const [id, visible] of Object.entries(isVisible)) byId(id).hidden = !visible;
-  if (isVisible.model) showModel(modelled);
+  if (isVisible.model) showModel(jobWithModel);
   else forgetModel();
   if (!status) return;
   showSummary(status);

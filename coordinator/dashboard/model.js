@@ -5,7 +5,7 @@ import { setPadJob } from "./pad.js";
 import { byId, count, element, picture, show, title } from "./view.js";
 
 const MISTAKES_SHOWN = 48;
-// Weights go from the first colour through the second, which is zero, to the third.
+// The colours of the most negative weight, of zero, and of the most positive.
 const WEIGHT_COLOURS = [[36, 92, 214], [246, 246, 244], [214, 84, 20]];
 
 let shownId = null;
@@ -16,7 +16,7 @@ export async function showModel(job) {
   shownId = job.id;
   show("model-name", `${title(job)} · job ${job.id}`);
   ["confusion", "mistakes", "mistakes-count", "weights", "weights-count"].forEach((id) => show(id));
-  complain("");
+  showError("");
   setPadJob(job.id);
   const fetchAndShow = async (part, display) => {
     const answer = await json(`jobs/${job.id}/${part}`);
@@ -24,7 +24,7 @@ export async function showModel(job) {
   };
   await Promise.all([fetchAndShow("weights", showWeights), fetchAndShow("evaluation", showEvaluation)]).catch((error) => {
     if (job.id !== shownId) return;
-    complain(error.message);
+    showError(error.message);
     // Unless the coordinator has refused, the next update tries again.
     if (!error.status) shownId = null;
   });
@@ -34,7 +34,7 @@ export function forgetModel() {
   shownId = null;
 }
 
-function complain(reason) {
+function showError(reason) {
   show("model-error", reason);
   byId("model-error").hidden = reason === "";
 }
@@ -57,7 +57,7 @@ function showEvaluation(answer) {
   show("confusion", element("table", { class: "matrix" }, element("tr", {}, ["", ...classes].map(heading)), rows));
 }
 
-// All of them, or those of one cell of the matrix.
+// Shows all the mistakes, or those of one cell of the matrix.
 function showMistakes(cell) {
   const { classes, shape, mistakes, confusion, correct, total } = evaluation;
   const isMeant = ({ label, predicted }) => !cell || (label === cell.label && predicted === cell.predicted);
@@ -94,5 +94,5 @@ byId("confusion").onclick = ({ target: { dataset } }) => {
 };
 byId("mistakes-count").onclick = () => showMistakes(null);
 byId("downloads").onclick = ({ target: { dataset } }) => {
-  if (dataset.file) download(dataset.file).catch((error) => complain(error.message));
+  if (dataset.file) download(dataset.file).catch((error) => showError(error.message));
 };

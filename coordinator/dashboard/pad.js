@@ -1,4 +1,4 @@
-// The pad: sends a drawing or a picture to the model, and shows what that makes of it.
+// The pad: sends a drawing or a picture to the model, and shows its prediction.
 
 import { json } from "./api.js";
 import { byId, element, picture } from "./view.js";
@@ -10,25 +10,26 @@ const PEN_WIDTH = 20;
 const canvas = byId("pad");
 const pen = canvas.getContext("2d");
 let job = null;
-// What the pad holds, and a count of the questions, by which a late answer is known.
+// The drawing or the file that is on the pad.
 let content = null;
-let questions = 0;
+// Requests are numbered, so that the answer to an older one can be ignored.
+let requests = 0;
 let lastPoint = null;
 
 // What is on the pad goes to the new model too.
 export function setPadJob(id) {
   job = id;
-  ask();
+  predict();
 }
 
-async function ask() {
-  const question = ++questions;
+async function predict() {
+  const request = ++requests;
   const answer = !content
     ? [element("p", { class: "muted" }, "The probabilities appear here.")]
     : await json(`predict?job=${job}`, { method: "POST", body: content }).then(describe, (error) => [
         element("p", { class: "bad" }, error.message),
       ]);
-  if (question === questions) byId("prediction").replaceChildren(...answer);
+  if (request === requests) byId("prediction").replaceChildren(...answer);
 }
 
 function describe({ label, classes, probabilities, image, shape }) {
@@ -48,7 +49,7 @@ function describe({ label, classes, probabilities, image, shape }) {
   ];
 }
 
-function wipe() {
+function clearCanvas() {
   pen.fillRect(0, 0, canvas.width, canvas.height);
 }
 
@@ -63,11 +64,11 @@ function drawTo(event) {
 }
 
 // The file itself is sent, so that the answer is the one that `lockstep predict` gives.
-async function take(file) {
+async function loadFile(file) {
   if (!file) return;
   content = file;
-  wipe();
-  ask();
+  clearCanvas();
+  predict();
   const bitmap = await createImageBitmap(file).catch(() => null);
   if (!bitmap || content !== file) return;
   const zoom = canvas.width / Math.max(bitmap.width, bitmap.height);
@@ -76,10 +77,10 @@ async function take(file) {
 }
 
 Object.assign(pen, { fillStyle: "#000", strokeStyle: "#fff", lineWidth: PEN_WIDTH, lineCap: "round" });
-wipe();
+clearCanvas();
 
 canvas.onpointerdown = (event) => {
-  if (content instanceof File) wipe();
+  if (content instanceof File) clearCanvas();
   canvas.setPointerCapture(event.pointerId);
   drawTo(event);
 };
@@ -90,21 +91,21 @@ canvas.onlostpointercapture = () => {
   lastPoint = null;
   canvas.toBlob((drawing) => {
     content = drawing;
-    ask();
+    predict();
   });
 };
 byId("clear").onclick = () => {
   content = null;
-  wipe();
-  ask();
+  clearCanvas();
+  predict();
 };
 byId("choose").onclick = () => byId("picture").click();
 byId("picture").onchange = ({ target }) => {
-  take(target.files[0]);
+  loadFile(target.files[0]);
   target.value = "";
 };
 byId("model").ondragover = (event) => event.preventDefault();
 byId("model").ondrop = (event) => {
   event.preventDefault();
-  take(event.dataTransfer.files[0]);
+  loadFile(event.dataTransfer.files[0]);
 };
