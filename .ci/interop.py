@@ -1,8 +1,9 @@
 """Checks Lockstep against the libraries whose files it reads and writes.
 
-Usage: interop.py BINARY SAMPLE_WEIGHTS
+Usage: interop.py BINARY [SAMPLE_WEIGHTS]
 
 SAMPLE_WEIGHTS is sample_weight.pkl from Koki Saitoh's "Deep Learning from Scratch" (MIT licence).
+Without it, the check of its import is left out.
 """
 
 import io
@@ -30,7 +31,8 @@ import handwriting
 from contenders import MNIST
 from peer import read_samples
 
-BINARY, SAMPLE_WEIGHTS = (Path(argument).resolve() for argument in sys.argv[1:])
+BINARY = Path(sys.argv[1]).resolve()
+SAMPLE_WEIGHTS = Path(sys.argv[2]).resolve() if len(sys.argv) > 2 else None
 SCRATCH = tempfile.TemporaryDirectory()
 PATHS = (Path(SCRATCH.name) / str(number) for number in count())
 TEST = read_samples(MNIST, "t10k", (0, 255))
@@ -206,8 +208,13 @@ def check_pictures(model):
 quick = train()["model"]
 check_onnx_runtime_and_pytorch_agree(quick)
 check_onnx_runtime_and_pytorch_agree(train("sigmoid-online", "--set", "epochs=1")["model"])
-check_the_sample_weights()
+if SAMPLE_WEIGHTS:
+    check_the_sample_weights()
 check_imports()
 check_data_forms()
 check_pictures(quick)
-print("interop: passed")
+print(
+    "interop: passed"
+    if SAMPLE_WEIGHTS
+    else "interop: passed, without the check of sample_weight.pkl"
+)
