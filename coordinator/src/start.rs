@@ -41,7 +41,7 @@ pub enum Jobs {
     /// Those of a state folder, and whichever are submitted.
     Stored(Arc<StateFolder>),
     /// Only these, each in its folder.
-    Given(Inputs, Submission, Vec<(Ticket, JobFolder)>),
+    Given(Box<Inputs>, Submission, Vec<(Ticket, JobFolder)>),
 }
 
 /// Starts or resumes the jobs, and serves on the current tokio runtime. The news must be read to
@@ -62,7 +62,7 @@ pub async fn start(jobs: Jobs, options: Options) -> Result<(Handle, mpsc::Receiv
                 jobs.iter().map(|(ticket, _)| Record::new(ticket.clone(), Progress::default()));
             let queue = JobQueue::new(records.collect(), vec![submission]);
             let folders = jobs.into_iter().map(|(ticket, folder)| (ticket.id, Arc::new(folder)));
-            (queue, JobSource::Given(inputs, folders.collect()), None)
+            (queue, JobSource::Given(*inputs, folders.collect()), None)
         }
     };
     let (handle, inputs) = Handle::new();

@@ -45,7 +45,7 @@ impl<'a> Selection<'a> {
         self.jobs[0].id != self.id
     }
 
-    /// Whether it is a sweep that lacks some of its jobs.
+    /// Whether it is a sweep that may lack some of its jobs.
     pub fn is_partial(&self) -> bool {
         point_in(self.jobs[0], self.id).is_some_and(|point| point.is_partial)
     }

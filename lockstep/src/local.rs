@@ -59,7 +59,7 @@ impl LocalCoordinator {
             credentials,
             shared_memory,
         };
-        let jobs = coordinator::Jobs::Given(inputs, submission, jobs);
+        let jobs = coordinator::Jobs::Given(inputs.into(), submission, jobs);
         let (handle, notices) = coordinator::start(jobs, options).await?;
         Ok(Self { address, token, handle, notices, jobs_left })
     }
@@ -140,8 +140,9 @@ pub fn memory_bytes() -> u64 {
         0 => u64::MAX,
         total => system.cgroup_limits().map_or(total, |limits| limits.total_memory),
     };
+    // These count address space, and the allocator and the threads reserve far more than they use.
     let limits = [Resource::AS, Resource::DATA].into_iter().flat_map(Resource::get_soft);
-    limits.fold(physical, u64::min)
+    limits.map(|limit| limit / 2).fold(physical, u64::min)
 }
 
 /// The cores that this process may use, within its affinity and its CPU quota.

@@ -87,7 +87,7 @@ enum Command {
 impl Lockstep {
     pub fn run(self) -> Result<ExitCode> {
         let log_filter = match self.command {
-            Command::Train(_) => "warn,lockstep_coordinator::storage=info",
+            Command::Train(_) => "warn,lockstep_coordinator::store=info",
             _ => "warn,lockstep=info",
         };
         terminal::start_log(log_filter, self.log_format);

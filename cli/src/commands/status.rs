@@ -12,7 +12,9 @@ use crate::output::status::{Screen, render};
 use crate::output::terminal;
 
 const WATCH_INTERVAL: Duration = Duration::from_secs(1);
-const CLEAR_SCREEN: &[u8] = b"\x1b[H\x1b[J";
+/// It clears the first line apart from the rest, or tmux would save each frame in its scrollback.
+const CLEAR_SCREEN: &[u8] = b"\x1b[2;1H\x1b[J\x1b[H\x1b[K";
+
 /// Show what the jobs and the workers are doing
 #[derive(Args)]
 #[command(after_help = "Examples:\n  lockstep status --watch\n  \

@@ -42,7 +42,7 @@ pub fn listing(found: &[NamedFile], folder: &Path) -> String {
 pub fn best_job<'a>(selection: &Selection<'a>) -> Result<&'a JobStatus> {
     let (best, id) = (selection.best()?, selection.id);
     if selection.is_partial() {
-        note(&format!("sweep {id} lacks some of its jobs; submit it again to have them all"));
+        note(&format!("sweep {id} may lack some of its jobs; submit it again to have them all"));
     }
     if selection.is_sweep() {
         let when = if selection.has_ended() && !selection.is_partial() { "" } else { " so far" };

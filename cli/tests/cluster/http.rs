@@ -108,3 +108,15 @@ fn metrics_have_the_statuss_figures_and_names_stay_text() {
         assert!(metrics.lines().any(|found| found == line), "{line} in {metrics}");
     }
 }
+
+#[test]
+fn a_picture_that_the_coordinator_has_no_memory_for_is_refused() {
+    let site = Site::new();
+    let (_coordinator, _worker) = (site.coordinator("--memory-mib 8"), site.worker("only"));
+    site.until_job("done");
+    let codes = [1, 200].map(|count| {
+        site.succeed(&format!("data show data --random {count} --out {count}.png"));
+        call(&site, "/predict", &viewer_key(&site), Some(&site.bytes(&format!("{count}.png")))).0
+    });
+    assert_eq!(codes, [200, 400]);
+}

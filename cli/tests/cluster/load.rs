@@ -70,6 +70,25 @@ fn memory_does_not_grow_with_the_number_of_clients() {
 }
 
 #[test]
+fn clients_with_the_token_wait_for_room_and_are_not_dropped() {
+    let site = Site::new();
+    let coordinator = start_limited(&site, "-n 256", "coordinator --no-job");
+    coordinator.says("listening");
+    let token = site.succeed("token");
+    let client = || {
+        let mut stream = TcpStream::connect(&site.http).unwrap();
+        let headers = format!("Authorization: Bearer {}\r\nContent-Length: 1", token.trim());
+        write!(stream, "POST /predict HTTP/1.1\r\nConnection: close\r\n{headers}\r\n\r\n").unwrap();
+        // Long enough for the clients behind it to have used up the room.
+        std::thread::sleep(std::time::Duration::from_secs(1));
+        let mut answer = String::new();
+        stream.write_all(b"?").and_then(|()| stream.read_to_string(&mut answer)).unwrap();
+        assert!(answer.contains("no job is done"), "{answer}");
+    };
+    std::thread::scope(|scope| (0..50).for_each(|_| drop(scope.spawn(client))));
+}
+
+#[test]
 fn uploads_take_turns() {
     let site = Site::new();
     let _coordinator = site.idle_coordinator();
@@ -94,7 +113,7 @@ fn a_job_that_cannot_fit_is_refused_with_its_need() {
         &format!("train {job} --memory-mib 200"),
         "needs about 440 MiB of memory with 1 worker(s)",
     );
-    start_limited(&site, "-v 4000000", "train --set hidden=[9000,9000]").fails("which has 3.8 GiB");
+    start_limited(&site, "-v 4000000", "train --set hidden=[9000,9000]").fails("which has 1.9 GiB");
     assert_eq!(site.list("runs"), [""; 0]);
 
     let coordinator = site.idle_coordinator();

@@ -165,3 +165,15 @@ fn a_recipes_name_makes_a_plain_folder_name() {
         "{folders:?}"
     );
 }
+
+#[test]
+fn a_users_own_folder_of_checkpoints_stays_in_place() {
+    let site = trained();
+    site.write("own/checkpoints/start.safetensors", site.bytes(MODEL));
+    for _ in 0..2 {
+        site.succeed(
+            "train recipe.toml --data data --from own/checkpoints/start.safetensors --out own",
+        );
+    }
+    assert!(!site.path("own/previous-1").exists());
+}

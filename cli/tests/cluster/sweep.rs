@@ -155,7 +155,7 @@ fn removing_a_sweep_leaves_the_jobs_of_other_submissions() {
     let best = table.lines().nth(1).unwrap().split(',').nth(1).unwrap();
     site.succeed(&format!("remove {best}"));
     let mut fetch = site.start(&mut site.command(&format!("fetch {second} --out out")));
-    assert!(fetch.exit().success() && fetch.log().contains("lacks some of its jobs"));
+    assert!(fetch.exit().success() && fetch.log().contains("may lack some of its jobs"));
     site.succeed(&format!("remove {second}"));
     assert_eq!(site.status().unwrap()["latest"], alone);
     assert_eq!(site.list("lockstep-state/submissions"), [format!("{alone}.v1.json")]);

@@ -100,6 +100,11 @@ impl Cluster {
         self.runs.get(&self.queue.run_of(id)?).map(|run| (run.job(), run.history()))
     }
 
+    /// The memory that the open jobs leave.
+    pub fn spare_bytes(&self) -> u64 {
+        self.memory_bytes.saturating_sub(self.queue.bytes_with(None))
+    }
+
     /// The memory of the worker that has the most. Without workers there is no bound.
     pub fn largest_worker_bytes(&self) -> u64 {
         self.workers().map(|worker| worker.profile.memory_bytes).max().unwrap_or(u64::MAX)

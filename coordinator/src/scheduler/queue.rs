@@ -104,7 +104,7 @@ impl JobQueue {
         // A job that does not even fit alone is opened too, and then fails with that reason.
         let has_room = competing.count() <= capacity.workers
             && self.open.len() < capacity.workers + SPARE_RUNS
-            && (self.open.is_empty() || self.bytes_with(next) <= capacity.coordinator_bytes);
+            && (self.open.is_empty() || self.bytes_with(Some(next)) <= capacity.coordinator_bytes);
         let (run, ticket) = has_room.then(|| (self.next_run, next.clone()))?;
         self.waiting.remove(place);
         self.open.insert(ticket.id.clone(), run);
@@ -119,9 +119,9 @@ impl JobQueue {
         self.insert([change(self.records[&id].clone())]);
     }
 
-    /// The memory that the open jobs and one more take together.
-    fn bytes_with(&self, next: &Ticket) -> u64 {
-        let jobs = || self.open_jobs().map(|(_, job)| job).chain([next]);
+    /// The memory that the open jobs take together, with one more if it is given.
+    pub(super) fn bytes_with(&self, next: Option<&Ticket>) -> u64 {
+        let jobs = || self.open_jobs().map(|(_, job)| job).chain(next);
         let data: BTreeMap<_, _> = jobs().map(|job| (&job.data, job.memory.data)).collect();
         jobs().map(|job| job.memory.coordinator).chain(data.into_values()).sum()
     }

@@ -90,15 +90,12 @@ mod tests {
 
     use super::*;
 
-    fn data() -> Data {
-        let classes = ["2", "1", "unseen", "0"].map(String::from).into();
-        let train = Dataset::synthetic(7, 1).with_names(classes).unwrap();
-        Data { train, test: Dataset::synthetic(2, 2) }
-    }
-
     #[test]
     fn data_comes_back_as_it_was_and_is_loaded_once() {
-        let (folder, data) = (tempfile::tempdir().unwrap(), data());
+        let classes = ["2", "1", "unseen", "0"].map(String::from).into();
+        let train = Dataset::synthetic(7, 1).with_names(classes).unwrap();
+        let (folder, data) =
+            (tempfile::tempdir().unwrap(), Data { train, test: Dataset::synthetic(2, 2) });
         let (inputs, file) = (InputFolder::open(folder.path().into()), InputFile::of_data(&data));
         inputs.store(&file).unwrap();
         let [first, second] = [(); 2].map(|()| inputs.load(&file.hash, None).unwrap().data);

@@ -13,6 +13,9 @@ use crate::listing::visible_files;
 /// The largest file of a picture that a model is asked about.
 pub const FILE_BYTES: u64 = 4 * limits::PICTURE_PIXELS;
 
+/// A picture with 16-bit transparency, beside its 8-bit copy or its turned one.
+const MOST_BYTES_PER_PIXEL: u64 = 16;
+
 /// An image of this size between the two passes of a resize is too small to be worth avoiding.
 const FEW_PIXELS: u64 = 1 << 20;
 
@@ -42,6 +45,11 @@ pub fn prepare(path: &Path, model: &Model) -> Result<Vec<u8>> {
     let _share = OPEN_FILE_BYTES.take(path.metadata().map_or(0, |file| file.len()));
     prepare_bytes(&lockstep_files::read(path, FILE_BYTES)?, model)
         .with_context(|| format!("cannot use {}", path.display()))
+}
+
+/// Refuses a picture whose preparation may take more than so much memory.
+pub fn check_memory(bytes: &[u8], memory_bytes: u64) -> Result<()> {
+    read_header(bytes, limits::PICTURE_PIXELS.min(memory_bytes / MOST_BYTES_PER_PIXEL)).map(drop)
 }
 
 /// [`prepare`] for the content of a file.

@@ -79,8 +79,11 @@ async fn predict(
     let name = job.as_ref().or(latest_done).context("no job is done, so there is no model")?;
     let id = Selection::find(&status, name)?.best()?.id.clone();
     let kernels = models.kernels;
+    let spare_bytes = models.jobs.handle.call(|cluster, _| cluster.spare_bytes()).await?;
     let answer = models.with_model(id.clone(), move |model| {
-        let pixels = picture::prepare_bytes(&body, &model).context("cannot use the picture")?;
+        let pixels = picture::check_memory(&body, spare_bytes)
+            .and_then(|()| picture::prepare_bytes(&body, &model));
+        let pixels = pixels.context("cannot use the picture")?;
         drop((body, room));
         let image = Dataset::unlabelled(model.shape, pixels)?;
         let prediction = model.predict(kernels, &image)?.swap_remove(0);
