@@ -3,8 +3,10 @@
 use std::collections::HashMap;
 use std::time::Instant;
 
-use lockstep_common::Kernels;
-use lockstep_proto::{Outbox, Transport};
+use futures::future::{self, BoxFuture, FutureExt};
+use lockstep_common::{Kernels, Line, PARALLEL_LINES, Tensor};
+use lockstep_proto::{Outbox, Payload, Transport};
+use rayon::prelude::*;
 use tokio::sync::mpsc;
 
 use super::executor::{Executor, News};
@@ -14,6 +16,10 @@ use crate::messages::{Action, Event};
 use crate::placement::worker::WorkerId;
 use crate::scheduler::cluster::Cluster;
 use crate::time::Time;
+
+/// The driver waits for copies up to this size. Orders that go out together make a faster step than
+/// orders that each go when their copy is done.
+const AWAITED_COPY_LINES: usize = (16 << 20) / Line::BYTES;
 
 struct Driver {
     cluster: Cluster,
@@ -71,8 +77,9 @@ impl Driver {
     /// Returns the time of the decisions, or `None` if nobody reads the news any more.
     async fn act(&mut self) -> Option<Time> {
         let now = self.started.elapsed();
-        for action in self.cluster.act(now) {
-            if let Some(news) = self.perform(action) {
+        let actions = self.cluster.act(now);
+        for (payload, action) in self.payloads(&actions).into_iter().zip(actions) {
+            if let Some(news) = self.perform(action, payload) {
                 self.news.send(news).await.ok()?;
             }
         }
@@ -102,18 +109,36 @@ impl Driver {
         self.cluster.handle(now, event);
     }
 
+    /// For each action that sends a tensor, that tensor as it travels. Copies to shared memory run
+    /// in parallel.
+    fn payloads(&self, actions: &[Action]) -> Vec<Option<BoxFuture<'static, Payload>>> {
+        let to_send = |action: &Action| match action {
+            Action::Send(id, _, tensor) => {
+                Some((self.links.get(id)?.outbox.clone(), tensor.clone()))
+            }
+            _ => None,
+        };
+        let sends: Vec<_> = actions.iter().map(to_send).collect();
+        let lines =
+            |(outbox, tensor): &(Outbox, Tensor)| if outbox.is_shared() { tensor.len() } else { 0 };
+        let is_worth_a_thread = |send| (PARALLEL_LINES..=AWAITED_COPY_LINES).contains(&lines(send));
+        let per_thread = if sends.iter().flatten().any(is_worth_a_thread) { 1 } else { usize::MAX };
+        let copy = |send: (Outbox, Tensor)| match lines(&send) {
+            ..=AWAITED_COPY_LINES => future::ready(send.0.copy(send.1)).boxed(),
+            lines => offload(lines, move || send.0.copy(send.1)),
+        };
+        sends.into_par_iter().with_min_len(per_thread).map(|send| send.map(copy)).collect()
+    }
+
     /// An action for a worker whose link has been dropped is passed over. The scheduler is about to
     /// hear that the worker is gone.
-    fn perform(&mut self, action: Action) -> Option<News> {
+    fn perform(
+        &mut self,
+        action: Action,
+        payload: Option<BoxFuture<'static, Payload>>,
+    ) -> Option<News> {
         match action {
-            Action::Send(id, order, tensor) => {
-                let outbox = self.links.get(&id)?.outbox.clone();
-                let lines_to_copy = if outbox.is_shared() { tensor.len() } else { 0 };
-                self.send(
-                    id,
-                    Outgoing::Order(order, offload(lines_to_copy, move || outbox.copy(tensor))),
-                );
-            }
+            Action::Send(id, order, _) => self.send(id, Outgoing::Order(order, payload?)),
             Action::ResizeSharedMemory(id, lines) => {
                 if std::mem::replace(&mut self.links.get_mut(&id)?.model_lines, lines) != lines {
                     self.send(id, Outgoing::OfferSharedMemory(lines));
@@ -137,7 +162,7 @@ impl Driver {
 
     /// A full queue means that the worker is stuck, so its link is dropped.
     fn send(&mut self, id: WorkerId, outgoing: Outgoing) {
-        if self.links[&id].queue.try_send(outgoing).is_err() {
+        if self.links.get(&id).is_some_and(|link| link.queue.try_send(outgoing).is_err()) {
             self.links.remove(&id);
         }
     }
