@@ -2,7 +2,10 @@
 
 use std::time::Duration;
 
+use lockstep_common::{State, Tensor};
+use lockstep_coordinator::core::Event;
 use lockstep_jobs::Spread;
+use lockstep_proto::wire::{self, report};
 
 use crate::process::Process;
 use crate::stored_job::job;
@@ -208,6 +211,22 @@ fn a_reply_of_the_wrong_size_is_refused_and_the_job_goes_on() {
         assert!(steps(&mut world) > 500);
         assert!(world.refusals[0].contains(reason), "{:?}", world.refusals);
     }
+}
+
+#[test]
+fn a_lease_whose_last_snapshot_skips_an_epoch_is_refused() {
+    let mut world = cluster(Spread::Auto, &[USUAL]);
+    let id = world.processes[0].connection.unwrap();
+    // An epoch has 100 steps, and the worker is still in the first.
+    for step in [100, 200] {
+        let progress = wire::Progress { assignment: 0, step, compute_nanos: 1 };
+        world.tell(Event::Report(id, report::Kind::Progress(progress), Tensor::default()));
+    }
+    let state = State { step: 200, epoch_samples: 6400, ..world.jobs[0].job.first_state() };
+    let snapshot = wire::Snapshot { assignment: 0, totals: Some((&state).into()), is_last: true };
+    world.tell(Event::Report(id, report::Kind::Snapshot(snapshot), state.values));
+    assert!(world.refusals[0].contains("to step 200 without a snapshot"), "{:?}", world.refusals);
+    assert!(steps(&mut world) > 500);
 }
 
 #[test]

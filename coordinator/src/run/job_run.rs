@@ -155,7 +155,7 @@ impl JobRun {
     ) -> Result<()> {
         let (plan, roster) = (&self.job.plan, &mut self.roster);
         let has_lease = matches!(&self.work, Work::Lease(lease) if lease.worker() == id);
-        match report {
+        let ends_lease = match report {
             report::Kind::Held(held) => {
                 roster.worker(id).receive_held(now, held, plan);
                 return Ok(());
@@ -167,27 +167,32 @@ impl JobRun {
                     roster.worker(id).samples += advance.samples;
                     self.measure(now, advance);
                 }
+                false
             }
             report::Kind::Snapshot(snapshot) => {
                 let state = lease::receive_snapshot(now, plan, roster, id, snapshot, tensor)?;
                 if has_lease && state.step != self.state.step {
                     self.adopt(now, state)?;
                 }
+                snapshot.is_last
             }
             report::Kind::Diverged(wire::Diverged { assignment, step }) => {
                 roster.worker(id).lease(assignment)?;
-                roster.worker(id).finish_assignment(now);
                 if has_lease {
                     self.fail(Diverged { step }.to_string());
                 }
+                true
             }
             _ => bail!("a greeting came twice"),
-        }
-        if let (Work::Lease(lease), true) = (&self.work, has_lease) {
-            match self.roster.workers()[&id].assignment {
-                Some(_) => lease.renew(now, &self.job.plan, &mut self.roster),
-                None => self.work = Work::Idle,
+        };
+        if ends_lease {
+            self.roster.worker(id).finish_assignment(now);
+            if has_lease {
+                self.work = Work::Idle;
             }
+        } else if has_lease {
+            // A lease that the job has given up on stays late, so its worker gets nothing new.
+            lease::renew(now, &self.job.plan, self.roster.worker(id));
         }
         Ok(())
     }

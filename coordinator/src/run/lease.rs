@@ -61,14 +61,12 @@ impl Lease {
             wire::Limit { assignment: self.assignment, until_step: until_step.unwrap_or(0) };
         Some(Action::order(self.worker, order::Kind::Limit(limit)))
     }
+}
 
-    /// Gives the worker a new deadline, after a report. A lease that the job has given up on gets
-    /// none, so its worker stays late, and gets nothing new, until it has let go.
-    pub fn renew(&self, now: Time, plan: &Plan, roster: &mut Roster) {
-        let worker = roster.worker(self.worker);
-        let deadline = now + timeout(plan, worker);
-        worker.assignment.iter_mut().for_each(|assignment| assignment.deadline = deadline);
-    }
+/// Gives a lease a new deadline, after a report.
+pub(super) fn renew(now: Time, plan: &Plan, worker: &mut Worker) {
+    let deadline = now + timeout(plan, worker);
+    worker.assignment.iter_mut().for_each(|assignment| assignment.deadline = deadline);
 }
 
 /// Checks a report of progress, and returns what has been done since the last one.
@@ -113,9 +111,6 @@ pub(super) fn receive_snapshot(
         id,
         Timing { transfer, tensors: plan.state_tensors() as u64, ..Timing::default() },
     );
-    if snapshot.is_last {
-        roster.worker(id).finish_assignment(now);
-    }
     Ok(state)
 }
 
