@@ -117,6 +117,8 @@ impl Table {
 
     /// Returns whether there is room for one more guest now.
     fn make_room(&mut self, guest_room: usize) -> bool {
+        // Guests that have shown the token are never evicted, so only a timeout may remove them.
+        self.close_idle();
         if self.guests.len() < guest_room {
             return true;
         }
@@ -218,4 +220,19 @@ impl Drop for Connection {
 
 fn lock(table: &Mutex<Table>) -> MutexGuard<'_, Table> {
     table.lock().expect("nothing panics while it holds the table")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_guest_with_the_token_keeps_its_place_only_until_it_times_out() {
+        for (silence, makes_way) in [(GRACE, false), (GUEST_TIMEOUT, true)] {
+            let (opened_at, _evict_on_drop) = (Instant::now() - silence, oneshot::channel().0);
+            let guest = Entry { opened_at, active_at: opened_at, has_token: true, _evict_on_drop };
+            let mut table = Table { guests: [(0, guest)].into(), ..Table::default() };
+            assert_eq!(table.make_room(1), makes_way);
+        }
+    }
 }
