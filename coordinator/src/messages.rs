@@ -11,7 +11,8 @@ use lockstep_proto::wire::{order, report};
 use crate::placement::worker::{Profile, WorkerId};
 use crate::record::{Checkpoint, Progress, Record};
 
-/// Names one stretch in which a job is open. A job that is paused and resumed gets a new one.
+/// Names a run: the time from opening a job, which loads it into memory, until it is closed. A job
+/// that is paused and resumed gets a new one.
 pub type RunId = u64;
 
 pub enum Event {
@@ -41,7 +42,8 @@ pub enum Event {
 
 pub enum Action {
     Send(WorkerId, order::Kind, Tensor),
-    /// Sizes the worker's shared memory for a model of so many lines, before any later order.
+    /// Sizes the worker's shared memory for a model of so many lines (of 16 floats each). That
+    /// takes effect before any later order.
     ResizeSharedMemory(WorkerId, usize),
     /// Closes the worker's connection. With a reason, the worker is refused and does not return.
     Disconnect(WorkerId, Option<String>),
@@ -49,7 +51,7 @@ pub enum Action {
     Effect(RunId, Effect),
 }
 
-/// What a run needs done besides its steps.
+/// Work that a run needs from the disk, the evaluation threads or the user's terminal.
 pub enum Effect {
     /// Loads the job and its checkpoint.
     Open(Box<Ticket>),
@@ -60,7 +62,7 @@ pub enum Effect {
     },
     Save(Checkpoint),
     Announce(Notice),
-    /// The run's last effect. The progress of a job that has failed is to be stored.
+    /// The run's last effect. If the job has failed, it carries the progress to store.
     Close(Option<Progress>),
 }
 
@@ -81,7 +83,7 @@ pub struct Updated {
 
 pub struct SaveError {
     pub reason: String,
-    /// Whether trying again is of no use.
+    /// Whether trying again would fail too.
     pub is_permanent: bool,
 }
 
@@ -105,7 +107,7 @@ pub enum Ending {
         fingerprint: String,
     },
     Failed(String),
-    /// The job is paused or cancelled, or the coordinator stops. These steps will not be redone.
+    /// The job is paused or cancelled, or the coordinator stops. It will resume after these steps.
     Stopped {
         saved_steps: u64,
     },

@@ -11,10 +11,11 @@ use serde::{Deserialize, Serialize};
 #[derive(Clone)]
 pub struct Checkpoint {
     pub state: State,
-    /// The latest of the epochs that have ended by `state`.
+    /// The epochs that have ended by `state`. A long job keeps only the latest.
     pub history: VecDeque<Epoch>,
 }
 
+/// How far a closed job has got. Without an outcome, it has steps left.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Progress {
     pub outcome: Option<Outcome>,

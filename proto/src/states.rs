@@ -34,9 +34,10 @@ pub enum WorkerChange {
 }
 
 /// How a worker's tensors travel.
-#[derive(Clone, Copy, Debug, PartialEq, Display)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Display)]
 #[strum(serialize_all = "kebab-case")]
 pub enum Transport {
+    #[default]
     Grpc,
     SharedMemory,
 }

@@ -1,5 +1,5 @@
-//! Estimates a team's time for a round, from its members' speeds and links. It knows nothing of shared cores and
-//! caches, so a team that it favours must still win a trial.
+//! Estimates a team's time for a round, from its members' speeds and links. It knows nothing of
+//! shared cores and caches, so a team that it favours must still win a trial.
 
 use lockstep_common::Plan;
 
@@ -19,22 +19,18 @@ impl Forecast<'_> {
         let typical = self.typical.seconds(1.0, 0);
         let pace = |id| self.workers[id].speed.seconds_per_sample.measured().unwrap_or(typical);
         let rate: f64 = team.iter().map(|id| pace(id).recip()).sum();
-        let (compute, link) =
-            (samples as f64 / rate, self.slowest_link(team).map_or(0.0, |(_, link)| link));
-        match team {
-            // A lease sends its state once an epoch, while it computes.
-            [_] => compute.max(
-                link * (self.plan.state_tensors() * samples) as f64 / self.plan.samples as f64,
-            ),
-            _ => compute + 2.0 * link,
+        let compute = samples as f64 / rate;
+        let link = self.slowest_link(team).map_or(0.0, |(_, link)| link);
+        if team.len() != 1 {
+            // The parameters go out, and a sum comes back.
+            return compute + 2.0 * link;
         }
+        // A lease sends its state once an epoch, while it computes.
+        compute.max(link * (self.plan.state_tensors() * samples) as f64 / self.plan.samples as f64)
     }
 
-    /// Whether the challenger has a newcomer on the other side of a network.
     pub fn adds_remote_worker(&self, team: &[WorkerId], challenger: &[WorkerId]) -> bool {
-        challenger
-            .iter()
-            .any(|id| !team.contains(id) && self.workers[id].link_seconds() > Some(0.0))
+        challenger.iter().any(|id| !team.contains(id) && self.workers[id].is_remote())
     }
 
     /// A member whose transfers alone take longer than the whole round would take without it.

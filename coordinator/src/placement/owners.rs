@@ -6,18 +6,20 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
+use itertools::{Itertools, chain};
 use lockstep_common::Plan;
 
-use super::worker::{WorkerId, Workers};
+use super::worker::{Worker, WorkerId, Workers};
 use crate::time::Time;
 
 /// How often the shares are compared with the workers' speeds.
 const REVIEW_INTERVAL: Duration = Duration::from_millis(250);
 
-/// Equal shares, or else the present ones, stay while they are within this factor of the best.
-/// Uneven shares cost more sums per worker, which the prediction leaves out.
+/// Equal shares, or else the present ones, are kept while a round takes at most this many times as
+/// long with them as with the best. Uneven shares need more sums, which that estimate leaves out.
 const TOLERANCE: f64 = 1.2;
 
+#[derive(Default)]
 pub(super) struct Owners {
     /// For each shard, a worker that has it and is not late.
     owners: Vec<Option<WorkerId>>,
@@ -40,17 +42,13 @@ impl Owners {
         Self {
             owners: nobody.clone(),
             wanted: nobody,
-            members: Vec::new(),
-            standby: None,
-            shares: Vec::new(),
-            review_at: Time::ZERO,
-            has_newcomer: false,
             samples_per_shard: plan.most_round_samples() as f64 / f64::from(plan.shards()),
             shard_bytes: plan.shard_bytes(0) as u64,
+            ..Self::default()
         }
     }
 
-    /// A worker that joins must be told what to load, even if it gets a place that it had before.
+    /// A worker that joins must be told what to hold, even if the placement stays the same.
     pub fn note_newcomer(&mut self) {
         self.has_newcomer = true;
     }
@@ -99,48 +97,43 @@ impl Owners {
         shards_of(&self.wanted, Some(id))
     }
 
-    /// What a worker should have, the most urgent first. Its own shards come whatever its cache's
-    /// size; those that it has already, and then its neighbours in the tree, fill the rest.
-    pub fn to_hold(&self, id: WorkerId, workers: &Workers) -> Vec<u32> {
-        let worker = &workers[&id];
-        let mut seen = BTreeSet::new();
-        let own = self.wanted_of(id).chain(self.owned_by(id));
-        let mut shards: Vec<u32> = own.filter(|&shard| seen.insert(shard)).collect();
-        let first = shards.first().copied().unwrap_or(0);
-        let preloads = !shards.is_empty() || self.standby == Some(id);
-        let neighbours =
-            (0..self.owners.len() as u32).map(|step| first ^ step).filter(|_| preloads);
-        let spares = worker.held.iter().copied().chain(neighbours);
-        let fitting = (worker.profile.cache_bytes / self.shard_bytes) as usize;
-        let room = fitting.saturating_sub(shards.len());
-        shards.extend(spares.filter(|&shard| seen.insert(shard)).take(room));
-        shards
+    /// The shards that a worker should hold, the most urgent first. Its own are always included.
+    /// Its cache is then filled up with those that it has already, and then their neighbours.
+    pub fn to_hold(&self, worker: &Worker) -> Vec<u32> {
+        let own = self.wanted_of(worker.id).chain(self.owned_by(worker.id)).unique().collect_vec();
+        let preloads = !own.is_empty() || self.standby == Some(worker.id);
+        // XOR orders the shards by their distance from the first in the tree of sums.
+        let first = own.first().copied().unwrap_or(0);
+        let neighbours = (0..self.owners.len() as u32).map(|n| first ^ n).filter(|_| preloads);
+        let count = own.len().max((worker.profile.cache_bytes / self.shard_bytes) as usize);
+        chain!(own, worker.held.iter().copied(), neighbours).unique().take(count).collect()
     }
 
     /// The number of shards for each member, so that they all finish at about the same time.
     fn best_shares(&self, workers: &Workers) -> Vec<usize> {
         let (shards, count) = (self.owners.len(), self.members.len());
         let speeds: Vec<_> = self.members.iter().map(|id| &workers[id].speed).collect();
-        let finish = |member: usize, share: usize| {
+        let seconds = |member: usize, share: usize| {
             speeds[member].seconds(share as f64 * self.samples_per_shard, 2)
         };
+        // Each further shard goes to the member that would finish it first.
         let mut fastest = vec![1; count];
         for _ in count..shards {
-            let next = |&member: &usize| finish(member, fastest[member] + 1);
+            let next = |&member: &usize| seconds(member, fastest[member] + 1);
             let soonest = (0..count).min_by(|a, b| next(a).total_cmp(&next(b)));
             soonest.into_iter().for_each(|member| fastest[member] += 1);
         }
-        let time = |shares: &[usize]| {
-            (0..count).map(|member| finish(member, shares[member])).fold(0.0, f64::max)
+        let slowest = |shares: &[usize]| {
+            (0..count).map(|member| seconds(member, shares[member])).fold(0.0, f64::max)
         };
+        let limit = TOLERANCE * slowest(&fastest);
         let equal = (0..count).map(|member| (shards + member) / count).collect();
-        let is_good = |shares: &Vec<usize>| {
-            shares.len() == count && time(shares) <= TOLERANCE * time(&fastest)
-        };
+        let is_good = |shares: &Vec<usize>| shares.len() == count && slowest(shares) <= limit;
         [equal, self.shares.clone()].into_iter().find(is_good).unwrap_or(fastest)
     }
 
-    /// Cuts each share into powers of two and lays the largest first, so each is a whole subtree.
+    /// Turns the shares into each shard's wanted owner. Each share is cut into powers of two, and
+    /// the largest parts are placed first, so that each is a whole subtree and needs only one sum.
     fn lay_out(&self) -> Vec<Option<WorkerId>> {
         let mut wanted = Vec::new();
         for size in (0..=self.owners.len().ilog2()).rev().map(|level| 1 << level) {
@@ -165,12 +158,11 @@ impl Owners {
         let keep =
             |shard| if_able(shard, self.owners[shard]).or(if_able(shard, self.wanted[shard]));
         let mut owners: Vec<_> = shards.map(keep).collect();
-        let mut loads: BTreeMap<WorkerId, usize> = BTreeMap::new();
-        owners.iter().flatten().for_each(|&id| *loads.entry(id).or_default() += 1);
-        let orphans: BTreeSet<u32> = shards_of(&owners, None).collect();
+        let mut loads = owners.iter().flatten().copied().counts();
+        let unowned: BTreeSet<u32> = shards_of(&owners, None).collect();
         let mut holders: BTreeMap<u32, Vec<WorkerId>> = BTreeMap::new();
         for (&id, worker) in workers.iter().filter(|(_, worker)| !worker.is_late) {
-            let held = worker.held.intersection(&orphans);
+            let held = worker.held.intersection(&unowned);
             held.for_each(|&shard| holders.entry(shard).or_default().push(id));
         }
         for (shard, holders) in holders {

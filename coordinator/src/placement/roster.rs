@@ -11,11 +11,12 @@ use super::owners::Owners;
 use super::speed::{Speed, Timing};
 use super::team::{Team, is_worth_splitting};
 use super::worker::{Worker, WorkerId, Workers};
+use crate::messages::Action;
 use crate::time::Time;
 
 pub(crate) struct Roster {
     job: Arc<Job>,
-    /// The job as workers are told it.
+    /// What workers are told of the job.
     wire_plan: wire::Plan,
     settings: Settings,
     workers: Workers,
@@ -23,8 +24,8 @@ pub(crate) struct Roster {
     typical_speed: Speed,
     team: Team,
     owners: Owners,
-    /// The job has had its `min_workers`.
-    has_started: bool,
+    /// It stays true once they have joined, even if some leave again.
+    has_min_workers: bool,
 }
 
 impl Roster {
@@ -37,7 +38,7 @@ impl Roster {
             typical_speed: Speed::guess(&job.plan),
             team: Team::new(&settings, &job.plan),
             owners: Owners::new(&job.plan),
-            has_started: false,
+            has_min_workers: false,
             settings,
             job,
         }
@@ -51,11 +52,11 @@ impl Roster {
         self.workers.get_mut(&id).expect("the worker is lent to this job")
     }
 
-    pub fn add(&mut self, now: Time, id: WorkerId, mut worker: Worker) {
+    pub fn add(&mut self, now: Time, mut worker: Worker) {
         worker.start_job(now, &self.job.plan, self.typical_speed.as_guess());
-        self.workers.insert(id, worker);
-        self.has_started |= self.workers.len() >= self.settings.min_workers;
-        self.team.admit(now, id);
+        self.team.admit(now, worker.id);
+        self.workers.insert(worker.id, worker);
+        self.has_min_workers |= self.workers.len() >= self.settings.min_workers;
         self.owners.note_newcomer();
     }
 
@@ -72,12 +73,12 @@ impl Roster {
     pub fn max_useful_workers(&self) -> usize {
         let plan = &self.job.plan;
         let splits = self.settings.spread == Spread::All || is_worth_splitting(plan);
-        let to_start = if self.has_started { 1 } else { self.settings.min_workers };
+        let to_start = if self.has_min_workers { 1 } else { self.settings.min_workers };
         to_start.max(if splits { plan.shards() as usize } else { 1 })
     }
 
     pub fn least_needed_worker(&self) -> Option<WorkerId> {
-        self.team.last(&self.workers)
+        self.team.usable(&self.workers).last()
     }
 
     pub fn recall(&mut self, id: WorkerId) {
@@ -89,18 +90,17 @@ impl Roster {
         self.workers.values_mut().for_each(|worker| worker.is_recalled = is_recalled);
     }
 
-    /// The recalled workers that owe no answer and, if the job `goes_on`, own no shard.
-    pub fn ready_to_leave(&self, goes_on: bool) -> Vec<WorkerId> {
-        let is_ready = |&(&id, worker): &(&WorkerId, &Worker)| {
-            let is_needed = || goes_on && self.owners.owned_by(id).next().is_some();
-            worker.is_recalled && worker.assignment.is_none() && !is_needed()
-        };
-        self.workers.iter().filter(is_ready).map(|(&id, _)| id).collect()
+    /// The recalled workers that owe no answer and, if the job `needs_workers`, own no shard.
+    pub fn ready_to_leave(&self, needs_workers: bool) -> Vec<WorkerId> {
+        let is_needed = |id| needs_workers && self.owners.owned_by(id).next().is_some();
+        let recalled = self.workers.values().filter(|worker| worker.is_recalled);
+        let idle = recalled.filter(|worker| worker.assignment.is_none());
+        idle.map(|worker| worker.id).filter(|&id| !is_needed(id)).collect()
     }
 
     /// Chooses the team and the shards' owners. Returns the orders to load that follow from that.
-    pub fn place(&mut self, now: Time) -> Vec<(WorkerId, wire::Hold)> {
-        if !self.has_started {
+    pub fn place(&mut self, now: Time) -> Vec<Action> {
+        if !self.has_min_workers {
             return Vec::new();
         }
         // A recalled worker stays if nobody is left to take over from it.
@@ -112,22 +112,18 @@ impl Roster {
         if !self.owners.update(now, self.team.choose(workers), workers) {
             return Vec::new();
         }
-        let on_time = workers.iter().filter(|(_, worker)| !worker.is_late);
-        let lists: Vec<_> =
-            on_time.map(|(&id, _)| (id, self.owners.to_hold(id, workers))).collect();
-        let order = |(id, shards)| {
-            let hold = self.worker(id).hold(now, shards)?;
-            Some((id, wire::Hold { plan: Some(self.wire_plan.clone()), ..hold }))
+        let order = |worker: &mut Worker| {
+            let hold = worker.hold(now, &self.wire_plan, self.owners.to_hold(worker))?;
+            Some(Action::order(worker.id, hold))
         };
-        lists.into_iter().filter_map(order).collect()
+        self.workers.values_mut().filter(|worker| !worker.is_late).filter_map(order).collect()
     }
 
-    /// Each shard's owner, unless one has none. Before its first order, a job that starts with
+    /// Each shard's owner, unless one has none. Before it first sends work, a job that starts with
     /// several workers also waits until they have all loaded.
-    pub fn owners(&self, is_first_order: bool) -> Option<Vec<WorkerId>> {
-        let must_wait =
-            is_first_order && self.settings.min_workers > 1 && !self.owners.is_settled();
-        self.owners.all().filter(|_| !must_wait)
+    pub fn owners(&self, has_sent_work: bool) -> Option<Vec<WorkerId>> {
+        let is_ready = has_sent_work || self.settings.min_workers == 1 || self.owners.is_settled();
+        self.owners.all().filter(|_| is_ready)
     }
 
     /// The worker to give a lease to, if it owns every shard and the job need not split its steps.
@@ -156,13 +152,13 @@ impl Roster {
         self.workers.values().filter_map(|worker| worker.deadline(&self.job.plan))
     }
 
-    /// Returns the workers that have just missed their deadline, or have answered after it.
-    pub fn check_deadlines(&mut self, now: Time) -> Vec<WorkerId> {
+    /// Returns the workers that have just become late or have returned, and whether each is late.
+    pub fn check_deadlines(&mut self, now: Time) -> Vec<(WorkerId, bool)> {
         let mut changed = Vec::new();
         for (&id, worker) in &mut self.workers {
             let is_late = worker.deadline(&self.job.plan).is_some_and(|deadline| deadline <= now);
             if std::mem::replace(&mut worker.is_late, is_late) != is_late {
-                changed.push(id);
+                changed.push((id, is_late));
                 if is_late {
                     self.team.demote(id);
                 }
@@ -171,33 +167,36 @@ impl Roster {
         changed
     }
 
-    /// Why the job cannot take a step, if it cannot. `has_begun` says that it has sent an order.
-    pub fn reason_to_wait(&self, has_begun: bool) -> Option<String> {
+    /// Why the job cannot take a step, if it cannot.
+    pub fn reason_to_wait(&self, has_sent_work: bool) -> Option<String> {
         let (present, needed) = (self.workers.len(), self.settings.min_workers);
         if self.workers.values().all(|worker| worker.is_late) {
             Some("no worker is free; the job goes on when one is".to_owned())
-        } else if !self.has_started {
+        } else if !self.has_min_workers {
             Some(format!("{present} of the {needed} workers that it starts with have joined"))
         } else {
-            let is_loading = self.owners.all().is_none() || !has_begun;
+            let is_loading = self.owners.all().is_none() || !has_sent_work;
             is_loading.then(|| "workers are loading its shards".to_owned())
         }
     }
 
     /// What a worker that is on time is doing for a job that goes on, and why.
-    pub fn worker_status(&self, id: WorkerId, has_begun: bool) -> wire::WorkerStatus {
+    pub fn worker_status(&self, id: WorkerId, has_sent_work: bool) -> wire::WorkerStatus {
         let (worker, owned) = (&self.workers[&id], Vec::from_iter(self.owners.owned_by(id)));
         let wanted: Vec<u32> = self.owners.wanted_of(id).collect();
-        if !self.has_started {
-            worker.status(WorkerState::Idle, "the job has not started", Vec::new())
-        } else if !owned.is_empty() && self.reason_to_wait(has_begun).is_none() {
-            worker.status(WorkerState::Working, "", owned)
+        if !self.has_min_workers {
+            worker.status(WorkerState::Idle, "the job has not started")
+        } else if !owned.is_empty() && self.reason_to_wait(has_sent_work).is_none() {
+            let seconds = worker.speed.seconds_per_sample.measured();
+            let samples_per_second = seconds.filter(|&seconds| seconds > 0.0).map(f64::recip);
+            let status = worker.status(WorkerState::Working, "");
+            wire::WorkerStatus { shards: owned, samples_per_second, ..status }
         } else if !wanted.is_empty() {
             let loaded = wanted.iter().filter(|shard| worker.held.contains(shard)).count();
             let reason = format!("it has {loaded} of its {} shard(s)", wanted.len());
-            worker.status(WorkerState::Loading, &reason, Vec::new())
+            worker.status(WorkerState::Loading, &reason)
         } else {
-            worker.status(WorkerState::Idle, &self.team.reason(), Vec::new())
+            worker.status(WorkerState::Idle, &self.team.reason_for_idle_worker())
         }
     }
 }

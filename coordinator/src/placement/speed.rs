@@ -5,8 +5,11 @@ use std::time::Duration;
 
 use lockstep_common::Plan;
 
-/// The number of measurements that are kept: enough that a few hiccups do not move the median.
-const KEPT: usize = 9;
+/// Enough that a few outliers do not move the median.
+const MEASUREMENTS_KEPT: usize = 9;
+
+/// An estimate is cut to a day before it becomes a `Duration`, so that it cannot overflow.
+pub const MAX_SECONDS: f64 = 86_400.0;
 
 /// How long a worker took for some work.
 #[derive(Clone, Copy, Default)]
@@ -21,33 +24,33 @@ pub struct Timing {
 
 #[derive(Clone, Default)]
 pub struct Speed {
-    pub seconds_per_sample: Recent,
+    pub seconds_per_sample: Estimate,
     /// To move one tensor of the model's size, waiting included.
-    pub seconds_per_tensor: Recent,
+    pub seconds_per_tensor: Estimate,
 }
 
 /// The median of the last few measurements, or a guess while there are none.
 #[derive(Clone, Default)]
-pub struct Recent {
+pub struct Estimate {
     values: VecDeque<f64>,
     median: f64,
 }
 
 impl Speed {
-    /// That of a slow core on a slow link. If a worker is slower still, it misses its first deadline,
-    /// and that costs only some work done twice.
+    /// The speed of a slow core on a slow link. If a worker is slower still, it misses its first
+    /// deadline, and that costs only some work done twice.
     pub fn guess(plan: &Plan) -> Self {
         Self {
-            seconds_per_sample: Recent::guess(plan.network.parameters() as f64 / 2e9),
-            seconds_per_tensor: Recent::guess(plan.network.bytes() as f64 / 1e8),
+            seconds_per_sample: Estimate::guess(plan.network.parameters() as f64 / 2e9),
+            seconds_per_tensor: Estimate::guess(plan.network.bytes() as f64 / 1e8),
         }
     }
 
     /// The same figures, which the first measurement will replace.
     pub fn as_guess(&self) -> Self {
         Self {
-            seconds_per_sample: Recent::guess(self.seconds_per_sample.median),
-            seconds_per_tensor: Recent::guess(self.seconds_per_tensor.median),
+            seconds_per_sample: Estimate::guess(self.seconds_per_sample.median),
+            seconds_per_tensor: Estimate::guess(self.seconds_per_tensor.median),
         }
     }
 
@@ -56,20 +59,21 @@ impl Speed {
         self.seconds_per_tensor.record(timing.transfer, timing.tensors);
     }
 
-    /// The time that it is expected to take for so many samples and tensors.
+    /// The expected time for so many samples and tensors. A round moves at least two tensors: the
+    /// parameters and a sum.
     pub fn seconds(&self, samples: f64, tensors: usize) -> f64 {
         samples * self.seconds_per_sample.median + tensors as f64 * self.seconds_per_tensor.median
     }
 
-    /// How long to wait for such work before giving it to another. `least` covers the hiccups of
-    /// a busy machine.
-    pub fn timeout(&self, samples: usize, tensors: usize, least: Duration) -> Duration {
+    /// How long to wait for such work before giving it to another. `minimum` covers the short
+    /// pauses of a busy machine.
+    pub fn timeout(&self, samples: usize, tensors: usize, minimum: Duration) -> Duration {
         let seconds = 4.0 * self.seconds(samples as f64, tensors);
-        least.max(Duration::from_secs_f64(seconds.min(86_400.0)))
+        minimum.max(Duration::from_secs_f64(seconds.min(MAX_SECONDS)))
     }
 }
 
-impl Recent {
+impl Estimate {
     fn guess(median: f64) -> Self {
         Self { values: VecDeque::new(), median }
     }
@@ -77,7 +81,7 @@ impl Recent {
     /// Notes that `count` items took `time`.
     fn record(&mut self, time: Duration, count: u64) {
         if count > 0 {
-            if self.values.len() == KEPT {
+            if self.values.len() == MEASUREMENTS_KEPT {
                 self.values.pop_front();
             }
             self.values.push_back(time.as_secs_f64() / count as f64);
@@ -95,7 +99,7 @@ impl Recent {
     }
 }
 
-/// Of an even number, the lower of the middle two. There must be at least one.
+/// With an even number of values, the lower of the middle two. There must be at least one value.
 pub fn median(values: impl Iterator<Item = f64>) -> f64 {
     let mut values: Vec<f64> = values.collect();
     let middle = (values.len() - 1) / 2;

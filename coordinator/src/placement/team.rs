@@ -1,36 +1,38 @@
 //! Which workers take part in a step.
 //!
 //! Under `auto`, no formula could predict shared cores, slow links and caches. So now and then a
-//! slightly different team, the *challenger*, is timed in a *trial* of a few steps, and replaces the
-//! team if it is faster.
+//! slightly different team, the *challenger*, is timed in a *trial* of a few steps, and replaces
+//! the team if it is faster. Teams are compared by their *pace*: the job's seconds per sample.
 
 use std::time::Duration;
 
+use itertools::sorted;
 use lockstep_common::Plan;
 use lockstep_jobs::{Settings, Spread};
 use tracing::info;
 
 use super::forecast::Forecast;
-use super::speed::median;
+use super::speed::{MAX_SECONDS, median};
 use super::worker::{WorkerId, Workers};
 use crate::time::Time;
 
 /// A team is judged on at least this much time and this many measurements.
 const WINDOW: Duration = Duration::from_millis(200);
-const FEWEST_MEASUREMENTS: usize = 4;
+const MIN_MEASUREMENTS: usize = 4;
 /// A challenger wins if it takes less than this share of the team's time.
-const WIN: f64 = 0.95;
+const WIN_RATIO: f64 = 0.95;
 /// Its trial is cut short if it takes more than this.
-const HOPELESS: f64 = 1.5;
+const ABORT_RATIO: f64 = 1.5;
 /// To keep trials under 2% of the job's time, the next waits 50 times as long as the last one cost.
 const WAIT_PER_COST: f64 = 50.0;
-const SHORTEST_WAIT: Duration = Duration::from_secs(1);
+const MIN_WAIT: Duration = Duration::from_secs(1);
 /// The wait once every challenger has lost.
 const LONG_WAIT: Duration = Duration::from_secs(30);
 
+#[derive(Default)]
 pub(super) struct Team {
-    /// If not, the team is as large as the settings say.
-    holds_trials: bool,
+    /// Without trials, the team keeps the size that it starts with.
+    runs_trials: bool,
     shards: usize,
     round_samples: f64,
     /// The team is the first `size` of these that are usable.
@@ -41,15 +43,14 @@ pub(super) struct Team {
     beaten: Vec<Vec<WorkerId>>,
     next_trial_at: Time,
     /// The job's start, or the end of the last trial that a challenger lost.
-    last_cost_at: Option<Time>,
+    last_loss_at: Option<Time>,
     measure_standby_at: Time,
-    /// When each measurement of the present members came, and its seconds per sample.
+    /// The measurements of the team or the challenger, each with the time at which it came.
     paces: Vec<(Time, f64)>,
 }
 
 struct Trial {
     members: Vec<WorkerId>,
-    /// The team's seconds per sample.
     pace_to_beat: f64,
     /// Its members have loaded their shards and been measured.
     has_begun: bool,
@@ -64,31 +65,20 @@ pub fn is_worth_splitting(plan: &Plan) -> bool {
 
 impl Team {
     pub fn new(settings: &Settings, plan: &Plan) -> Self {
-        let (spread, shards) = (settings.spread, plan.shards() as usize);
-        Self {
-            holds_trials: spread == Spread::Auto && !settings.workers_overlap,
-            shards,
-            round_samples: plan.most_round_samples() as f64,
-            ranking: Vec::new(),
-            size: match spread {
-                Spread::Auto => {
-                    1 + usize::from(is_worth_splitting(plan) && !settings.workers_overlap)
-                }
-                Spread::All => shards,
-            },
-            trial: None,
-            beaten: Vec::new(),
-            next_trial_at: Time::ZERO,
-            last_cost_at: None,
-            measure_standby_at: Time::ZERO,
-            paces: Vec::new(),
-        }
+        let runs_trials = settings.spread == Spread::Auto && !settings.workers_overlap;
+        let (shards, round_samples) = (plan.shards() as usize, plan.most_round_samples() as f64);
+        let size = match settings.spread {
+            Spread::Auto if runs_trials && is_worth_splitting(plan) => 2,
+            Spread::Auto => 1,
+            Spread::All => shards,
+        };
+        Self { runs_trials, shards, round_samples, size, ..Self::default() }
     }
 
     pub fn admit(&mut self, now: Time, id: WorkerId) {
         self.ranking.push(id);
         self.beaten.clear();
-        (self.next_trial_at, self.measure_standby_at) = (now + SHORTEST_WAIT, now + SHORTEST_WAIT);
+        (self.next_trial_at, self.measure_standby_at) = (now + MIN_WAIT, now + MIN_WAIT);
     }
 
     pub fn remove(&mut self, id: WorkerId) {
@@ -105,22 +95,14 @@ impl Team {
 
     /// The members in ascending order, and the standby: the worker that is next in line.
     pub fn choose(&self, workers: &Workers) -> (Vec<WorkerId>, Option<WorkerId>) {
-        let mut members = match &self.trial {
-            Some(trial) => trial.members.clone(),
-            None => self.incumbents(workers),
-        };
+        let challenger = self.trial.as_ref().map(|trial| trial.members.clone());
+        let mut members = challenger.unwrap_or_else(|| self.members(workers));
         members.sort();
         let standby = self.usable(workers).find(|id| members.binary_search(id).is_err());
         (members, standby)
     }
 
-    /// The worker that would be chosen last.
-    pub fn last(&self, workers: &Workers) -> Option<WorkerId> {
-        self.usable(workers).last()
-    }
-
-    /// Why a worker is left out.
-    pub fn reason(&self) -> String {
+    pub fn reason_for_idle_worker(&self) -> String {
         match self.size == self.shards {
             true => format!("the job has only {} shard(s)", self.shards),
             false => format!("more than {} worker(s) would not make a step faster", self.size),
@@ -129,11 +111,11 @@ impl Team {
 
     /// Drops a member whose link slows the team, and calls off a trial that is not worth its cost.
     pub fn review(&mut self, now: Time, forecast: Forecast) {
-        if !self.holds_trials {
+        if !self.runs_trials {
             return;
         }
-        let (workers, last_cost_at) = (forecast.workers, *self.last_cost_at.get_or_insert(now));
-        let team = self.incumbents(workers);
+        let (workers, last_loss_at) = (forecast.workers, *self.last_loss_at.get_or_insert(now));
+        let team = self.members(workers);
         if let Some(id) = forecast.slow_member(&team) {
             self.demote(id);
             self.size = team.len() - 1;
@@ -142,12 +124,12 @@ impl Team {
         // expected to lose, but then the job must first have run long enough to afford that.
         let is_too_costly = |Trial { members, has_begun, .. }: &mut Trial| {
             let [old, new] = [&team, &*members].map(|team| forecast.round_seconds(team));
-            let loss = (new - old) * FEWEST_MEASUREMENTS as f64;
-            !*has_begun
-                && match forecast.adds_remote_worker(&team, members) {
-                    true => new >= WIN * old,
-                    false => WAIT_PER_COST * loss > (now - last_cost_at).as_secs_f64(),
-                }
+            let loss = (new - old) * MIN_MEASUREMENTS as f64;
+            match forecast.adds_remote_worker(&team, members) {
+                _ if *has_begun => false,
+                true => new >= WIN_RATIO * old,
+                false => WAIT_PER_COST * loss > (now - last_loss_at).as_secs_f64(),
+            }
         };
         self.beaten.extend(self.trial.take_if(is_too_costly).map(|trial| trial.members));
     }
@@ -155,35 +137,34 @@ impl Team {
     /// The standby, if it is remote and it is time to measure it. It is timed on sums that nobody
     /// waits for, so that the forecast can tell whether a trial is worthwhile.
     pub fn standby_to_measure(&mut self, now: Time, workers: &Workers) -> Option<WorkerId> {
-        if !self.holds_trials || now < self.measure_standby_at {
+        if !self.runs_trials || now < self.measure_standby_at {
             return None;
         }
         let id = self.choose(workers).1?;
         let worker = &workers[&id];
-        let is_ready = worker.assignment.is_none() && !worker.is_loading();
-        (is_ready && worker.link_seconds() > Some(0.0)).then(|| {
-            let seconds = worker.speed.seconds(self.round_samples, 2).min(86_400.0);
-            self.measure_standby_at =
-                now + SHORTEST_WAIT.max(Duration::from_secs_f64(WAIT_PER_COST * seconds));
-            id
-        })
+        if worker.assignment.is_some() || worker.is_loading() || !worker.is_remote() {
+            return None;
+        }
+        let wait = WAIT_PER_COST * worker.speed.seconds(self.round_samples, 2).min(MAX_SECONDS);
+        self.measure_standby_at = now + MIN_WAIT.max(Duration::from_secs_f64(wait));
+        Some(id)
     }
 
-    /// Takes a measurement of the chosen members, in seconds per sample.
+    /// Takes a measurement of the chosen members. With enough of them, a trial begins or ends.
     pub fn observe(&mut self, now: Time, pace: f64, workers: &Workers) {
-        if !self.holds_trials || now + WINDOW < self.next_trial_at {
+        if !self.runs_trials || now + WINDOW < self.next_trial_at {
             return;
         }
         self.paces.push((now, pace));
         self.trial.iter_mut().for_each(|trial| trial.has_begun = true);
         let (count, elapsed) = (self.paces.len(), now - self.paces[0].0);
         // Before the window is over, the median is taken only at 4, 8, 16… measurements.
-        if count < FEWEST_MEASUREMENTS || (elapsed < WINDOW && !count.is_power_of_two()) {
+        if count < MIN_MEASUREMENTS || (elapsed < WINDOW && !count.is_power_of_two()) {
             return;
         }
         let pace = median(self.paces.iter().map(|&(_, pace)| pace));
-        let is_hopeless = |trial: &Trial| pace > HOPELESS * trial.pace_to_beat;
-        if elapsed >= WINDOW || self.trial.as_ref().is_some_and(is_hopeless) {
+        let should_abort = |trial: &Trial| pace > ABORT_RATIO * trial.pace_to_beat;
+        if elapsed >= WINDOW || self.trial.as_ref().is_some_and(should_abort) {
             self.paces.clear();
             match self.trial.take() {
                 None => self.begin_trial(now, pace, workers),
@@ -202,7 +183,8 @@ impl Team {
         members.sort_by(|a, b| seconds(a).total_cmp(&seconds(b)));
         let size = members.len();
         let room = others.len().min(self.shards - size);
-        // Each challenger keeps so many of the fastest members, and adds so many of the others.
+        // As (fastest members kept, others added): twice the size, one more, one fewer, half the
+        // size, and the slowest member replaced.
         let changes = [
             (size, size.min(room)),
             (size, room.min(1)),
@@ -211,15 +193,11 @@ impl Team {
             (size.saturating_sub(1), others.len().min(1)),
         ];
         let changes = changes.into_iter().filter(|&change| change != (size, 0) && change != (0, 0));
-        let mut challengers = changes.map(|(kept, new)| {
-            let mut challenger = [&members[..kept], &others[..new]].concat();
-            challenger.sort();
-            challenger
-        });
-        match challengers.find(|challenger| !self.beaten.contains(challenger)) {
+        let build = |(kept, new)| sorted([&members[..kept], &others[..new]].concat()).collect();
+        match changes.map(build).find(|challenger: &Vec<_>| !self.beaten.contains(challenger)) {
             Some(members) => self.trial = Some(Trial { members, pace_to_beat, has_begun: false }),
             None => {
-                // So that the next trials take in another worker.
+                // The standby goes to the back, so that the next trials add a different worker.
                 others.first().into_iter().for_each(|&id| self.demote(id));
                 self.beaten.clear();
                 self.next_trial_at = now + LONG_WAIT;
@@ -229,30 +207,29 @@ impl Team {
 
     fn judge(&mut self, now: Time, trial: Trial, pace: f64, elapsed: Duration) {
         let Trial { members, pace_to_beat, .. } = trial;
-        if pace < WIN * pace_to_beat {
+        if pace < WIN_RATIO * pace_to_beat {
             let gain = 100.0 * (1.0 - pace / pace_to_beat);
-            info!(
-                "a step takes {gain:.0}% less time on {} worker(s), so they go on",
-                members.len()
-            );
+            let size = members.len();
+            info!("a step takes {gain:.0}% less time on {size} worker(s), so they go on");
             self.ranking.sort_by_key(|id| !members.contains(id));
-            self.size = members.len();
+            self.size = size;
             self.beaten.clear();
-            self.next_trial_at = now + SHORTEST_WAIT;
+            self.next_trial_at = now + MIN_WAIT;
         } else {
             let loss = elapsed.mul_f64((1.0 - pace_to_beat / pace).max(0.0));
-            self.last_cost_at = Some(now);
+            self.last_loss_at = Some(now);
             self.beaten.push(members);
-            self.next_trial_at = now + SHORTEST_WAIT.max(loss.mul_f64(WAIT_PER_COST));
+            self.next_trial_at = now + MIN_WAIT.max(loss.mul_f64(WAIT_PER_COST));
         }
     }
 
     /// The team, whether or not a challenger is on trial.
-    fn incumbents(&self, workers: &Workers) -> Vec<WorkerId> {
+    fn members(&self, workers: &Workers) -> Vec<WorkerId> {
         self.usable(workers).take(self.size).collect()
     }
 
-    fn usable(&self, workers: &Workers) -> impl Iterator<Item = WorkerId> {
+    /// The workers that can be chosen, the first choice first.
+    pub fn usable(&self, workers: &Workers) -> impl Iterator<Item = WorkerId> {
         self.ranking.iter().copied().filter(|id| workers[id].is_usable())
     }
 }

@@ -3,9 +3,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use lockstep_common::{Node, Plan};
-use lockstep_proto::{Transport, WorkerState, wire};
+use lockstep_proto::wire::{self, order};
+use lockstep_proto::{Transport, WorkerState};
 
 use super::speed::{Speed, Timing};
 use crate::time::Time;
@@ -15,11 +16,12 @@ pub type WorkerId = u64;
 
 pub(crate) type Workers = BTreeMap<WorkerId, Worker>;
 
-/// A worker that loads is late if a shard takes this long, plus its size at the slowest rate.
+/// A worker is late if fetching a shard takes this long, plus the time for its bytes at this rate.
 const LOADING_TIMEOUT: Duration = Duration::from_secs(2);
 const SLOWEST_BYTES_PER_SECOND: f64 = 1e6;
 
-/// What a worker has said of itself.
+/// What a worker has said of itself in its `Hello`.
+#[derive(Default)]
 pub struct Profile {
     /// Safe to print.
     pub name: String,
@@ -28,30 +30,32 @@ pub struct Profile {
     pub memory_bytes: u64,
 }
 
+#[derive(Default)]
 pub(crate) struct Worker {
+    pub id: WorkerId,
     pub profile: Profile,
     pub transport: Transport,
     pub speed: Speed,
     /// How many samples it has contributed since it joined.
     pub samples: u64,
-    /// It is past its deadline, and gets nothing new until it has answered.
+    /// It is past its deadline, and gets nothing new until it answers. The status calls it lost.
     pub is_late: bool,
     /// It is to leave its job, once it owes no answer and the others have its shards.
     pub is_recalled: bool,
-    /// It has been told that there is no job for it.
-    pub is_resting: bool,
-    /// The shards that it was last told to hold, and those of them that it is known to have.
-    pub wanted: Vec<u32>,
-    pub held: BTreeSet<u32>,
     pub assignment: Option<Assignment>,
-    /// These two count on from job to job, so that no report is taken for one about another job.
+    /// The shards that it was last told to hold, and those of them that it is known to have.
+    to_hold: Vec<u32>,
+    pub held: BTreeSet<u32>,
+    /// It has been told that there is no job for it.
+    has_freed_memory: bool,
+    /// These two are never reset, so that a report about one job is not taken for the next job's.
     next_assignment: u64,
     hold_version: u64,
     /// When it last reported or was told to load. A shard's deadline counts from here.
     heard_at: Time,
     /// The version of its last `Held` report, and the number of shards in that.
     last_held: Option<(u64, usize)>,
-    /// From its fastest fetch of a shard.
+    /// The speed of its link, from its fastest fetch of a shard.
     seconds_per_byte: Option<f64>,
 }
 
@@ -63,40 +67,24 @@ pub(crate) struct Assignment {
     /// When it was sent, or when a lease last reported.
     pub since: Time,
     pub deadline: Time,
-    pub task: Task,
+    pub kind: AssignmentKind,
 }
 
-pub(crate) enum Task {
+pub(crate) enum AssignmentKind {
     Sums { unanswered: Vec<Node>, timing: Timing },
     Lease,
 }
 
 impl Worker {
-    pub fn new(profile: Profile) -> Self {
-        Self {
-            profile,
-            transport: Transport::Grpc,
-            speed: Speed::default(),
-            samples: 0,
-            is_late: false,
-            is_recalled: false,
-            is_resting: false,
-            wanted: Vec::new(),
-            held: BTreeSet::new(),
-            assignment: None,
-            next_assignment: 0,
-            hold_version: 0,
-            heard_at: Time::ZERO,
-            last_held: None,
-            seconds_per_byte: None,
-        }
+    pub fn new(id: WorkerId, profile: Profile) -> Self {
+        Self { id, profile, ..Self::default() }
     }
 
     /// Forgets what was true only of its last job.
     pub fn start_job(&mut self, now: Time, plan: &Plan, speed: Speed) {
         (self.speed, self.heard_at, self.last_held) = (speed, now, None);
-        (self.is_late, self.is_recalled, self.is_resting) = (false, false, false);
-        self.wanted.clear();
+        (self.is_late, self.is_recalled, self.has_freed_memory) = (false, false, false);
+        self.to_hold.clear();
         self.held.clear();
         self.guess_link(plan);
     }
@@ -110,17 +98,16 @@ impl Worker {
     }
 
     pub fn is_loading(&self) -> bool {
-        self.held.len() < self.wanted.len()
+        self.held.len() < self.to_hold.len()
     }
 
     pub fn deadline(&self, plan: &Plan) -> Option<Time> {
-        match &self.assignment {
-            Some(assignment) => Some(assignment.deadline),
-            None => self.is_loading().then(|| {
-                let transfer = plan.shard_bytes(0) as f64 / SLOWEST_BYTES_PER_SECOND;
-                self.heard_at + LOADING_TIMEOUT + Duration::from_secs_f64(transfer)
-            }),
+        if let Some(assignment) = &self.assignment {
+            return Some(assignment.deadline);
         }
+        let transfer = || plan.shard_bytes(0) as f64 / SLOWEST_BYTES_PER_SECOND;
+        let timeout = || LOADING_TIMEOUT + Duration::from_secs_f64(transfer());
+        self.is_loading().then(|| self.heard_at + timeout())
     }
 
     /// The time to move one tensor of the model's size over its network link, if that is known. It
@@ -133,36 +120,43 @@ impl Worker {
         }
     }
 
+    /// Whether it is known to be on the other side of a network.
+    pub fn is_remote(&self) -> bool {
+        self.link_seconds() > Some(0.0)
+    }
+
     /// The order to hold these shards, unless it would change nothing.
-    pub fn hold(&mut self, now: Time, shards: Vec<u32>) -> Option<wire::Hold> {
+    pub fn hold(&mut self, now: Time, plan: &wire::Plan, shards: Vec<u32>) -> Option<order::Kind> {
         let kept: BTreeSet<u32> = shards.iter().copied().collect();
-        if shards == self.wanted || (kept == self.held && !self.is_loading()) {
+        if shards == self.to_hold || (kept == self.held && !self.is_loading()) {
             return None;
         }
         self.held.retain(|shard| kept.contains(shard));
-        (self.wanted, self.heard_at) = (shards.clone(), now);
+        (self.to_hold, self.heard_at) = (shards.clone(), now);
         self.hold_version += 1;
-        Some(wire::Hold { plan: None, version: self.hold_version, shards })
+        let hold = wire::Hold { plan: Some(plan.clone()), version: self.hold_version, shards };
+        Some(order::Kind::Hold(hold))
     }
 
-    /// The order to free its memory, unless it has had that.
-    pub fn rest(&mut self) -> Option<wire::Hold> {
+    /// The order to drop its shards and its working memory, unless it has been told already.
+    pub fn free_memory(&mut self) -> Option<order::Kind> {
         let hold = wire::Hold { version: self.hold_version, ..wire::Hold::default() };
-        (!std::mem::replace(&mut self.is_resting, true)).then_some(hold)
+        (!std::mem::replace(&mut self.has_freed_memory, true)).then_some(order::Kind::Hold(hold))
     }
 
     /// Returns the assignment's id.
-    pub fn assign(&mut self, now: Time, step: u64, timeout: Duration, task: Task) -> u64 {
+    pub fn assign(&mut self, now: Time, step: u64, timeout: Duration, kind: AssignmentKind) -> u64 {
         let id = self.next_assignment;
         self.next_assignment += 1;
-        self.assignment = Some(Assignment { id, step, since: now, deadline: now + timeout, task });
+        self.assignment = Some(Assignment { id, step, since: now, deadline: now + timeout, kind });
         id
     }
 
     pub fn receive_held(&mut self, now: Time, held: wire::Held, plan: &Plan) {
         let took = now - std::mem::replace(&mut self.heard_at, now);
-        // The time for one more shard shows how good its link is, before any step waits for it.
         let before = self.last_held.replace((held.version, held.shards.len()));
+        // If it has one shard more than in its last report, the time between the two is that of a
+        // fetch. This measures its link before any step has to wait for it.
         if before.map(|(version, count)| (version, count + 1)) == self.last_held {
             // A small shard's time is mostly latency, which does not grow with a tensor's size.
             let seconds = took.as_secs_f64() / plan.shard_bytes(0).max(plan.network.bytes()) as f64;
@@ -170,21 +164,16 @@ impl Worker {
             self.guess_link(plan);
         }
         if held.version == self.hold_version {
-            self.held =
-                held.shards.into_iter().filter(|shard| self.wanted.contains(shard)).collect();
+            self.held = held.shards.into_iter().filter(|s| self.to_hold.contains(s)).collect();
         }
     }
 
     /// Checks that a sum was asked for. Returns its node, and the assignment's timing so far.
     pub fn receive_sum(&mut self, now: Time, sum: &wire::Sum) -> Result<(Node, Timing)> {
         let unasked = "a sum came that was not asked for";
-        let is_answered =
-            |open: &&mut Assignment| (open.id, open.step) == (sum.assignment, sum.step);
-        let Some(Assignment { since, task: Task::Sums { unanswered, timing }, .. }) =
-            self.assignment.as_mut().filter(is_answered)
-        else {
-            bail!(unasked)
-        };
+        let Assignment { id, step, since, kind, .. } = self.assignment.as_mut().context(unasked)?;
+        ensure!((*id, *step) == (sum.assignment, sum.step), unasked);
+        let AssignmentKind::Sums { unanswered, timing } = kind else { bail!(unasked) };
         let index = unanswered.iter().position(|&node| Some(node.into()) == sum.node);
         let node = unanswered.swap_remove(index.context(unasked)?);
         let elapsed = now - *since;
@@ -199,32 +188,28 @@ impl Worker {
 
     /// Checks that a lease of this id was given to it.
     pub fn lease(&mut self, id: u64) -> Result<&mut Assignment> {
-        let is_meant = |open: &&mut Assignment| matches!(open.task, Task::Lease) && open.id == id;
-        self.assignment
-            .as_mut()
-            .filter(is_meant)
-            .context("a report came of a lease that was not given")
+        let open = self.assignment.as_mut().filter(|open| open.id == id);
+        let lease = open.filter(|open| matches!(open.kind, AssignmentKind::Lease));
+        lease.context("a report came of a lease that was not given")
     }
 
     pub fn finish_assignment(&mut self, now: Time) {
         (self.assignment, self.heard_at) = (None, now);
     }
 
-    pub fn status(&self, state: WorkerState, reason: &str, shards: Vec<u32>) -> wire::WorkerStatus {
-        let seconds = self.speed.seconds_per_sample.measured().filter(|&seconds| seconds > 0.0);
+    pub fn status(&self, state: WorkerState, reason: &str) -> wire::WorkerStatus {
         wire::WorkerStatus {
             name: self.profile.name.clone(),
             state: state.to_string(),
             reason: reason.to_owned(),
             samples: self.samples,
-            samples_per_second: seconds.filter(|_| !shards.is_empty()).map(f64::recip),
-            shards,
             threads: self.profile.threads,
             transport: self.transport.to_string(),
-            job: String::new(),
+            ..wire::WorkerStatus::default()
         }
     }
 
+    /// Estimates its time per tensor from its fetches, until a real transfer has been timed.
     fn guess_link(&mut self, plan: &Plan) {
         if let Some(seconds) = self.seconds_per_byte.filter(|_| self.transport == Transport::Grpc) {
             self.speed.seconds_per_tensor.improve_guess(seconds * plan.network.bytes() as f64);

@@ -6,6 +6,7 @@ use lockstep_common::{Plan, State};
 use tracing::{info, warn};
 
 use super::evaluator::Evaluator;
+use crate::messages::SaveError;
 use crate::record::Checkpoint;
 use crate::time::Time;
 
@@ -26,19 +27,14 @@ enum Phase {
     Idle,
     /// The state waits for its epochs' scores, so that no epoch is ever missing from the history.
     Waiting(State),
-    Writing {
-        step: u64,
-    },
+    /// The state at this step is being written.
+    Writing(u64),
 }
 
 impl Checkpointer {
     pub fn new(now: Time, saved_step: u64) -> Self {
         let due_at = now + INTERVAL;
         Self { phase: Phase::Idle, saved_step, due_at, error: None, has_tried_last_save: false }
-    }
-
-    pub fn saved_step(&self) -> u64 {
-        self.saved_step
     }
 
     pub fn error(&self) -> Option<&str> {
@@ -49,12 +45,13 @@ impl Checkpointer {
         matches!(self.phase, Phase::Idle)
     }
 
-    pub fn has_tried_last_save(&self) -> bool {
-        self.has_tried_last_save
+    /// Once a job that is stopping has tried its last save, the step that it will resume after.
+    pub fn resume_step(&self) -> Option<u64> {
+        self.has_tried_last_save.then_some(self.saved_step)
     }
 
-    /// When the state at `step` is to be saved, unless it has been. The final state is saved even
-    /// if its checkpoint exists, because that also writes the model's file.
+    /// When to save the state at `step`, or `None` if it is saved. The final state is saved even if
+    /// its checkpoint exists, because that also writes the model's file.
     pub fn deadline(&self, plan: &Plan, step: u64) -> Option<Time> {
         (step > self.saved_step || step == plan.steps()).then_some(self.due_at)
     }
@@ -76,14 +73,14 @@ impl Checkpointer {
         let Phase::Waiting(state) = &self.phase else { return None };
         let (state, step) = (state.clone(), state.step);
         evaluator.has_scored(step).then(|| {
-            self.phase = Phase::Writing { step };
+            self.phase = Phase::Writing(step);
             let history = evaluator.history().iter().filter(|epoch| epoch.step <= step);
             Checkpoint { state, history: history.cloned().collect() }
         })
     }
 
-    pub fn finish_writing(&mut self, now: Time, error: Option<&str>) {
-        let Phase::Writing { step } = std::mem::replace(&mut self.phase, Phase::Idle) else {
+    pub fn finish_writing(&mut self, now: Time, error: Option<&SaveError>) {
+        let Phase::Writing(step) = std::mem::replace(&mut self.phase, Phase::Idle) else {
             unreachable!("a save is answered only after it has started")
         };
         self.due_at = now + INTERVAL;
@@ -98,14 +95,9 @@ impl Checkpointer {
             0 => "there is no checkpoint yet".to_owned(),
             step => format!("the checkpoint of step {step} is kept"),
         };
-        let reason = format!("{error}; {kept}, and saving will be tried again");
-        if self.error.replace(reason.clone()).is_none() {
+        let reason = format!("{}; {kept}, and saving will be tried again", error.reason);
+        if !error.is_permanent && self.error.replace(reason.clone()).is_none() {
             warn!("{reason}");
         }
-    }
-
-    /// Ends a save that has failed for good, after which the job fails.
-    pub fn give_up(&mut self) {
-        self.phase = Phase::Idle;
     }
 }

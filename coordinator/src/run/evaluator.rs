@@ -1,4 +1,4 @@
-//! Has a job's parameters scored after each epoch, beside the training, and keeps the history.
+//! Asks for a job's scores after each epoch, while training goes on, and keeps the history.
 
 use std::collections::VecDeque;
 use std::num::NonZeroU64;
@@ -10,7 +10,7 @@ use super::meter::EpochTimes;
 use crate::messages::{Effect, Notice};
 
 /// How far training may run ahead of evaluation. Each epoch that waits keeps a copy of the model.
-const EPOCHS_AHEAD: u64 = 3;
+const MAX_EPOCHS_AHEAD: u64 = 3;
 
 const EPOCHS_KEPT: usize = 1000;
 
@@ -45,21 +45,17 @@ impl Evaluator {
 
     /// The step up to which training may go from `step`, for now.
     pub fn step_limit(&self, plan: &Plan, step: u64) -> u64 {
-        // A lease ends at each point of the learning curve, since that brings the state back.
-        let next_point = self.eval_every.map_or(u64::MAX, |every| {
-            match self.pending.len() as u64 >= EPOCHS_AHEAD && self.is_point(plan, step) {
-                true => step,
-                false => (step + 1).checked_next_multiple_of(every.get()).unwrap_or(u64::MAX),
-            }
-        });
+        if self.pending.len() as u64 >= MAX_EPOCHS_AHEAD && self.is_curve_point(plan, step) {
+            return step;
+        }
+        // A lease must end at each point of the learning curve, so that the state comes back.
+        let next_multiple = |every: NonZeroU64| (step + 1).checked_next_multiple_of(every.get());
+        let next_point = self.eval_every.and_then(next_multiple).unwrap_or(u64::MAX);
         let scored_epochs = self.history.back().map_or(0, |last| last.epoch);
-        let ahead = (scored_epochs + EPOCHS_AHEAD) * plan.steps_per_epoch();
+        let furthest = (scored_epochs + MAX_EPOCHS_AHEAD) * plan.steps_per_epoch();
         // A round cannot be cut short, so the limit moves to the end of the round that it is in.
-        plan.steps()
-            .min(next_point)
-            .min(ahead)
-            .checked_sub(1)
-            .map_or(0, |last| plan.round(last).end)
+        let limit = plan.steps().min(next_point).min(furthest);
+        limit.checked_sub(1).map_or(0, |last| plan.round(last).end)
     }
 
     /// To be called with each new state. `end_epoch` is called if the state ends one.
@@ -80,7 +76,7 @@ impl Evaluator {
             longest_stall_seconds: times.longest_stall.as_secs_f64(),
             total_seconds: 0.0,
         });
-        let with_train = self.is_point(plan, step);
+        let with_train = self.is_curve_point(plan, step);
         (epoch.is_some() || with_train).then(|| {
             self.pending.push_back((step, epoch));
             Effect::Evaluate { parameters: state.parameters(plan), with_train }
@@ -90,8 +86,8 @@ impl Evaluator {
     /// Takes the answer to the oldest request.
     pub fn record(&mut self, scores: Scores) -> Vec<Notice> {
         let (step, epoch) = self.pending.pop_front().expect("scores come only when requested");
-        let mut notices =
-            Vec::from_iter(scores.train_accuracy.map(|_| Notice::Point { step, scores }));
+        let point = scores.train_accuracy.map(|_| Notice::Point { step, scores });
+        let mut notices = Vec::from_iter(point);
         if let Some(epoch) = epoch {
             let before = Epoch::last_of(&self.history).map_or(0.0, |last| last.total_seconds);
             let scores = Scores { train_accuracy: None, ..scores };
@@ -106,10 +102,9 @@ impl Evaluator {
     }
 
     /// Whether the round that ended at `step` has reached a multiple of `eval_every`.
-    fn is_point(&self, plan: &Plan, step: u64) -> bool {
-        let round = step.checked_sub(1).map(|last| plan.round(last));
-        round
-            .zip(self.eval_every)
-            .is_some_and(|(round, every)| round.start / every < round.end / every)
+    fn is_curve_point(&self, plan: &Plan, step: u64) -> bool {
+        let Some(every) = self.eval_every.filter(|_| step > 0) else { return false };
+        let round = plan.round(step - 1);
+        round.start / every < round.end / every
     }
 }

@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::{Result, bail, ensure};
 use lockstep_common::{Diverged, Job, State, Sum, Tensor};
 use lockstep_jobs::{Epoch, MemoryNeeds, Scores, Spread, Ticket};
-use lockstep_proto::wire::{self, order, report};
+use lockstep_proto::wire::{self, report};
 use lockstep_proto::{JobState, WorkerState};
 
 use super::checkpointer::Checkpointer;
@@ -22,18 +22,19 @@ use crate::record::{Checkpoint, Outcome, Progress, Record};
 use crate::time::Time;
 
 /// How long a job that is stopping waits for its lease to come back.
-const RECALL_TIMEOUT: Duration = Duration::from_millis(500);
+const LEASE_RETURN_TIMEOUT: Duration = Duration::from_millis(500);
 
 pub(crate) struct JobRun {
     id: RunId,
     job: Arc<Job>,
     memory: MemoryNeeds,
-    /// Its values are away while a round is being updated.
+    /// Its `values` are empty during an update, which takes them and gives them back.
     state: State,
     work: Work,
     roster: Roster,
     evaluator: Evaluator,
     checkpointer: Checkpointer,
+    /// `None` until the job has sent work.
     meter: Option<Meter>,
     phase: Phase,
     actions: Vec<Action>,
@@ -51,7 +52,7 @@ enum Phase {
     /// It is to save and stop. It waits until this time for a lease to come back.
     Stopping(Time),
     /// It is done or has failed, and waits only for scores or a save that are under way.
-    Finishing(Outcome),
+    Finishing(Ending),
     /// It stays only until its late workers have answered or gone.
     Ended,
 }
@@ -74,7 +75,7 @@ impl JobRun {
     }
 
     /// Decides what comes next, and adds all that it has asked for to `actions`. It returns the
-    /// run's ending once, when no answer but a late worker's is still to come.
+    /// run's ending exactly once, when its last scores and its last save are in.
     pub fn act(&mut self, now: Time, actions: &mut Vec<Action>) -> Option<Ending> {
         let is_updating = matches!(&self.work, Work::Round(round) if round.is_updating());
         let ending = if is_updating { None } else { self.decide(now) };
@@ -97,26 +98,24 @@ impl JobRun {
         }
         let save = self.checkpointer.start_writing(&self.evaluator).map(Effect::Save);
         self.request(save);
-        self.end_if_settled()
+        self.end_if_ready()
     }
 
     fn give_out_work(&mut self, now: Time) {
-        let holds = self.roster.place(now).into_iter();
-        self.actions.extend(holds.map(|(id, hold)| Action::order(id, order::Kind::Hold(hold))));
-        // If nobody else can do a late worker's part, its answer is still the soonest to hope for.
-        let Some(owners) = self.roster.owners(self.meter.is_none()) else { return };
-        let late = self.roster.workers().iter().filter(|(_, worker)| worker.is_late);
-        for id in late.map(|(&id, _)| id).collect::<Vec<_>>() {
+        self.actions.extend(self.roster.place(now));
+        // While a shard has no owner, late workers keep their work: nobody could finish it sooner.
+        let Some(owners) = self.roster.owners(self.meter.is_some()) else { return };
+        let late = self.roster.workers().values().filter(|worker| worker.is_late);
+        for id in late.map(|worker| worker.id).collect::<Vec<_>>() {
             self.give_up_on(id);
         }
 
         let Self { job, state, roster, actions, .. } = self;
-        let (limit, lone_owner) =
-            (self.evaluator.step_limit(&job.plan, state.step), roster.lone_owner(&owners));
-        match (&mut self.work, lone_owner) {
-            (Work::Lease(lease), _) => {
-                actions
-                    .extend(lease.set_end((lone_owner == Some(lease.worker())).then_some(limit)));
+        let limit = self.evaluator.step_limit(&job.plan, state.step);
+        match (&mut self.work, roster.lone_owner(&owners)) {
+            (Work::Lease(lease), owner) => {
+                let goes_on = owner == Some(lease.worker());
+                actions.extend(lease.set_end(goes_on.then_some(limit)));
             }
             _ if state.step >= limit => {}
             (Work::Round(round), None) => {
@@ -131,7 +130,7 @@ impl JobRun {
             (Work::Round(round), Some(_)) if round.expects_sums() => {}
             (_, Some(id)) if roster.workers()[&id].assignment.is_some() => {}
             (_, Some(id)) => {
-                let (lease, order) = Lease::start(now, job, state, roster, id, limit);
+                let (lease, order) = Lease::start(now, job, state, roster.worker(id), limit);
                 actions.push(order);
                 self.work = Work::Lease(lease);
             }
@@ -140,12 +139,12 @@ impl JobRun {
             self.meter.get_or_insert(Meter::start(now));
         }
         if let Some(id) = roster.standby_to_measure(now).filter(|id| !owners.contains(id)) {
-            actions.extend(round::order_sum_to_measure(now, job, state, roster, id));
+            actions.extend(round::order_sum_to_measure(now, job, state, roster.worker(id)));
         }
     }
 
-    /// Takes a worker's report. An error means that the worker has broken the protocol, and it comes
-    /// before the job is changed.
+    /// Takes a worker's report. An error means that the worker has broken the protocol, and leaves
+    /// the job's state as it was.
     pub fn receive(
         &mut self,
         now: Time,
@@ -240,27 +239,21 @@ impl JobRun {
     }
 
     pub fn receive_save(&mut self, now: Time, result: Result<Option<String>, SaveError>) {
+        self.checkpointer.finish_writing(now, result.as_ref().err());
         match result {
-            Ok(fingerprint) => {
-                self.checkpointer.finish_writing(now, None);
-                if let Some(fingerprint) = fingerprint {
-                    self.phase = Phase::Finishing(Outcome::Done { fingerprint });
-                }
+            Ok(Some(fingerprint)) => {
+                let scores = self.history().back().map(|last| last.scores).unwrap_or_default();
+                self.phase = Phase::Finishing(Ending::Done { scores, fingerprint });
             }
-            Err(SaveError { reason, is_permanent: false }) => {
-                self.checkpointer.finish_writing(now, Some(&reason));
-            }
-            Err(SaveError { reason, is_permanent: true }) => {
-                self.checkpointer.give_up();
-                self.fail(reason);
-            }
+            Err(error) if error.is_permanent => self.fail(error.reason),
+            _ => {}
         }
     }
 
     /// Asks for a last checkpoint. [`Ending::Stopped`] follows, unless the job ends before that.
     pub fn stop(&mut self, now: Time) {
         if matches!(self.phase, Phase::Training) {
-            self.phase = Phase::Stopping(now + RECALL_TIMEOUT);
+            self.phase = Phase::Stopping(now + LEASE_RETURN_TIMEOUT);
         }
     }
 
@@ -318,11 +311,10 @@ impl JobRun {
 
     /// What is to be remembered of the job after this ending.
     pub fn progress(&self, ending: &Ending) -> Progress {
+        let step = self.state.step;
         let (outcome, step) = match ending.clone() {
-            Ending::Done { fingerprint, .. } => {
-                (Some(Outcome::Done { fingerprint }), self.state.step)
-            }
-            Ending::Failed(reason) => (Some(Outcome::Failed { reason }), self.state.step),
+            Ending::Done { fingerprint, .. } => (Some(Outcome::Done { fingerprint }), step),
+            Ending::Failed(reason) => (Some(Outcome::Failed { reason }), step),
             Ending::Stopped { saved_steps } => (None, saved_steps),
         };
         Progress { outcome, step, history: self.history().clone() }
@@ -331,8 +323,8 @@ impl JobRun {
     /// The record's status, with what only an open job knows.
     pub fn status(&self, record: &Record) -> wire::JobStatus {
         let (plan, step) = (&self.job.plan, self.step());
-        let status =
-            Record { step, last_epoch: Epoch::last_of(self.history()), ..record.clone() }.status();
+        let last_epoch = Epoch::last_of(self.history());
+        let status = Record { step, last_epoch, ..record.clone() }.status();
         if !record.should_run() {
             return status;
         }
@@ -355,9 +347,9 @@ impl JobRun {
     pub fn worker_status(&self, id: WorkerId) -> wire::WorkerStatus {
         let worker = &self.roster.workers()[&id];
         let status = if worker.is_late {
-            worker.status(WorkerState::Lost, "it has missed its deadline", Vec::new())
+            worker.status(WorkerState::Lost, "it has missed its deadline")
         } else if !self.needs_workers() {
-            worker.status(WorkerState::Idle, "it is handing back its job", Vec::new())
+            worker.status(WorkerState::Idle, "it is handing back its job")
         } else {
             self.roster.worker_status(id, self.meter.is_some())
         };
@@ -368,10 +360,8 @@ impl JobRun {
     fn adopt(&mut self, now: Time, state: State) -> Result<()> {
         let (plan, from, to) = (&self.job.plan, self.state.step, state.step);
         let latest = plan.next_epoch_end(from).min(self.evaluator.step_limit(plan, from));
-        ensure!(
-            from < to && to <= latest,
-            "a lease went from step {from} to step {to} without a snapshot"
-        );
+        let is_in_order = from < to && to <= latest;
+        ensure!(is_in_order, "a lease went from step {from} to step {to} without a snapshot");
         self.state = state;
         self.evaluate(now);
         Ok(())
@@ -389,6 +379,7 @@ impl JobRun {
         }
     }
 
+    /// Drops the work under way, and lets every worker leave once it has answered.
     fn release_workers(&mut self) {
         if let Work::Lease(mut lease) = std::mem::replace(&mut self.work, Work::Idle) {
             self.actions.extend(lease.set_end(None));
@@ -408,26 +399,20 @@ impl JobRun {
     }
 
     fn fail(&mut self, reason: String) {
-        self.phase = Phase::Finishing(Outcome::Failed { reason });
+        self.phase = Phase::Finishing(Ending::Failed(reason));
     }
 
     fn request(&mut self, effects: impl IntoIterator<Item = Effect>) {
         self.actions.extend(effects.into_iter().map(|effect| Action::Effect(self.id, effect)));
     }
 
-    fn end_if_settled(&mut self) -> Option<Ending> {
+    fn end_if_ready(&mut self) -> Option<Ending> {
         if !self.checkpointer.is_idle() || !self.evaluator.has_scored(u64::MAX) {
             return None;
         }
         let ending = match &self.phase {
-            Phase::Finishing(Outcome::Done { fingerprint }) => {
-                let scores = self.history().back().map(|last| last.scores).unwrap_or_default();
-                Ending::Done { scores, fingerprint: fingerprint.clone() }
-            }
-            Phase::Finishing(Outcome::Failed { reason }) => Ending::Failed(reason.clone()),
-            Phase::Stopping(_) if self.checkpointer.has_tried_last_save() => {
-                Ending::Stopped { saved_steps: self.checkpointer.saved_step() }
-            }
+            Phase::Finishing(ending) => ending.clone(),
+            Phase::Stopping(_) => Ending::Stopped { saved_steps: self.checkpointer.resume_step()? },
             _ => return None,
         };
         self.phase = Phase::Ended;

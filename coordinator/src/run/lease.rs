@@ -1,4 +1,4 @@
-//! A lease: one worker holds every shard and takes whole steps, and sends the state back now and then.
+//! A lease: one worker holds every shard, takes whole steps, and sends the state back now and then.
 
 use std::time::Duration;
 
@@ -10,17 +10,17 @@ use super::meter::Advance;
 use crate::messages::Action;
 use crate::placement::roster::Roster;
 use crate::placement::speed::Timing;
-use crate::placement::worker::{Task, Worker, WorkerId};
+use crate::placement::worker::{AssignmentKind, Worker, WorkerId};
 use crate::time::Time;
 
 /// Longer than a round's, because giving up on a lease loses up to a second of work.
-const SHORTEST_TIMEOUT: Duration = Duration::from_millis(500);
+const MIN_TIMEOUT: Duration = Duration::from_millis(500);
 
-/// The lease that the job counts on. Its worker's reports of any other are ignored.
+/// The job's current lease. Reports of a lease that the job has given up on are ignored.
 pub(super) struct Lease {
     worker: WorkerId,
     assignment: u64,
-    /// `None` once it is recalled, which is final.
+    /// `None` once the worker has been told to stop, which cannot be undone.
     until_step: Option<u64>,
 }
 
@@ -29,16 +29,15 @@ impl Lease {
         now: Time,
         job: &Job,
         state: &State,
-        roster: &mut Roster,
-        id: WorkerId,
+        worker: &mut Worker,
         until_step: u64,
     ) -> (Self, Action) {
-        let worker = roster.worker(id);
-        let assignment = worker.assign(now, state.step, timeout(&job.plan, worker), Task::Lease);
-        let order =
-            wire::Lease { assignment, job: job.id.clone(), totals: Some(state.into()), until_step };
-        let lease = Self { worker: id, assignment, until_step: Some(until_step) };
-        (lease, Action::Send(id, order::Kind::Lease(order), state.values.clone()))
+        let timeout = timeout(&job.plan, worker);
+        let assignment = worker.assign(now, state.step, timeout, AssignmentKind::Lease);
+        let totals = Some(state.into());
+        let order = wire::Lease { assignment, job: job.id.clone(), totals, until_step };
+        let lease = Self { worker: worker.id, assignment, until_step: Some(until_step) };
+        (lease, Action::Send(worker.id, order::Kind::Lease(order), state.values.clone()))
     }
 
     pub fn worker(&self) -> WorkerId {
@@ -57,9 +56,8 @@ impl Lease {
             return None;
         }
         self.until_step = until_step;
-        let limit =
-            wire::Limit { assignment: self.assignment, until_step: until_step.unwrap_or(0) };
-        Some(Action::order(self.worker, order::Kind::Limit(limit)))
+        let (assignment, until_step) = (self.assignment, until_step.unwrap_or(0));
+        Some(Action::order(self.worker, order::Kind::Limit(wire::Limit { assignment, until_step })))
     }
 }
 
@@ -79,10 +77,8 @@ pub(super) fn receive_progress(
 ) -> Result<Advance> {
     let assignment = roster.worker(id).lease(progress.assignment)?;
     let (from, to) = (assignment.step, progress.step);
-    ensure!(
-        (from..=plan.next_epoch_end(from)).contains(&to),
-        "a lease went from step {from} to step {to}"
-    );
+    let is_in_order = (from..=plan.next_epoch_end(from)).contains(&to);
+    ensure!(is_in_order, "a lease went from step {from} to step {to}");
     (assignment.step, assignment.since) = (to, now);
     let compute = Duration::from_nanos(progress.compute_nanos);
     let advance = Advance { compute, ..Advance::between(plan, from, to) };
@@ -100,21 +96,19 @@ pub(super) fn receive_snapshot(
     values: Tensor,
 ) -> Result<State> {
     let assignment = roster.worker(id).lease(snapshot.assignment)?;
-    let (step, state) =
-        (assignment.step, snapshot.totals.unwrap_or_default().with_values(values, plan)?);
+    let step = assignment.step;
+    let state = snapshot.totals.unwrap_or_default().with_values(values, plan)?;
     ensure!(state.step == step, "a lease at step {step} sent the state of step {}", state.step);
     let is_finite = state.parameters(plan).iter().all(Line::is_finite);
     ensure!(is_finite, "a lease sent a parameter that is not finite");
     // A snapshot directly follows a report of progress, so the time between them is its transfer.
     let transfer = now - std::mem::replace(&mut assignment.since, now);
-    roster.record_timing(
-        id,
-        Timing { transfer, tensors: plan.state_tensors() as u64, ..Timing::default() },
-    );
+    let tensors = plan.state_tensors() as u64;
+    roster.record_timing(id, Timing { transfer, tensors, ..Timing::default() });
     Ok(state)
 }
 
-/// Between two reports of a lease lie at most a round and the transfer of a state.
+/// Between two reports, a lease computes at most one round and sends at most one state.
 fn timeout(plan: &Plan, worker: &Worker) -> Duration {
-    worker.speed.timeout(plan.most_round_samples(), plan.state_tensors(), SHORTEST_TIMEOUT)
+    worker.speed.timeout(plan.most_round_samples(), plan.state_tensors(), MIN_TIMEOUT)
 }

@@ -10,7 +10,8 @@ use crate::time::Time;
 /// The figures in the status are averages over the last finished window.
 const WINDOW: Duration = Duration::from_secs(1);
 
-/// It starts with the job's first order.
+/// It starts when the job first sends work.
+#[derive(Default)]
 pub(super) struct Meter {
     advanced_at: Time,
     epoch_began_at: Time,
@@ -36,7 +37,7 @@ pub(super) struct EpochTimes {
 }
 
 impl Advance {
-    /// Without any times.
+    /// Counts the steps and their samples, and leaves the times at zero.
     pub fn between(plan: &Plan, from_step: u64, to_step: u64) -> Self {
         let samples = plan.samples_in(to_step) - plan.samples_in(from_step);
         Self { steps: to_step - from_step, samples, ..Self::default() }
@@ -45,13 +46,7 @@ impl Advance {
 
 impl Meter {
     pub fn start(now: Time) -> Self {
-        Self {
-            advanced_at: now,
-            epoch_began_at: now,
-            longest_stall: Duration::ZERO,
-            window: Default::default(),
-            finished_window: None,
-        }
+        Self { advanced_at: now, epoch_began_at: now, ..Self::default() }
     }
 
     /// Returns the time since the last advance.
@@ -81,14 +76,9 @@ impl Meter {
         let (Advance { steps, samples, compute, transfer, update }, total) =
             self.finished_window.unwrap_or(self.window);
         let per_step = |time: Duration| time.as_secs_f64() / steps as f64;
-        (steps > 0 && !total.is_zero()).then(|| {
-            let parts = StepSeconds {
-                compute: per_step(compute),
-                transfer: per_step(transfer),
-                update: per_step(update),
-                waiting: per_step(total.saturating_sub(compute + transfer + update)),
-            };
-            (samples as f64 / total.as_secs_f64(), parts)
-        })
+        let waiting = per_step(total.saturating_sub(compute + transfer + update));
+        let [compute, transfer, update] = [compute, transfer, update].map(per_step);
+        let parts = StepSeconds { compute, transfer, update, waiting };
+        (steps > 0 && !total.is_zero()).then(|| (samples as f64 / total.as_secs_f64(), parts))
     }
 }

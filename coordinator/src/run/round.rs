@@ -14,10 +14,10 @@ use super::meter::Advance;
 use crate::messages::{Action, Update, Updated};
 use crate::placement::roster::Roster;
 use crate::placement::speed::Timing;
-use crate::placement::worker::{Task, WorkerId};
+use crate::placement::worker::{AssignmentKind, Worker, WorkerId};
 use crate::time::Time;
 
-const SHORTEST_TIMEOUT: Duration = Duration::from_millis(250);
+const MIN_TIMEOUT: Duration = Duration::from_millis(250);
 
 #[derive(Default)]
 pub(super) struct Round {
@@ -47,7 +47,7 @@ impl Round {
             let root = Node::root(job.plan.shards());
             let nodes = root.cover(&|shard| open[shard as usize] == Some(id));
             self.expected.insert(id, nodes.clone());
-            order_sums(now, job, state, roster, id, nodes)
+            order_sums(now, job, state, roster.worker(id), nodes)
         };
         free.into_iter().map(order).collect()
     }
@@ -61,7 +61,7 @@ impl Round {
         self.expected.remove(&worker);
     }
 
-    /// Returns whether the sum counts.
+    /// Keeps a sum if it is expected from this worker, and returns whether it was.
     pub fn add(&mut self, worker: WorkerId, sum: Sum) -> bool {
         let Some(nodes) = self.expected.get_mut(&worker) else { return false };
         let is_expected = nodes.extract_if(.., |node| *node == sum.node).count() > 0;
@@ -103,8 +103,8 @@ impl Round {
         state: &mut State,
         Updated { values, is_finite }: Updated,
     ) -> Result<Advance, Diverged> {
-        let (completed_at, Timing { compute, transfer, .. }) =
-            self.completed.expect("an update is answered only after it has started");
+        let (completed_at, timing) = self.completed.expect("an update starts before it ends");
+        let Timing { compute, transfer, .. } = timing;
         let first_step = state.step;
         state.values = values;
         state.end_round(plan, &self.sums, is_finite)?;
@@ -118,34 +118,23 @@ pub(super) fn order_sum_to_measure(
     now: Time,
     job: &Job,
     state: &State,
-    roster: &mut Roster,
-    standby: WorkerId,
+    standby: &mut Worker,
 ) -> Option<Action> {
-    let held = &roster.workers()[&standby].held;
-    let nodes = Node::root(job.plan.shards()).cover(&|shard| held.contains(&shard));
+    let nodes = Node::root(job.plan.shards()).cover(&|shard| standby.held.contains(&shard));
     let largest = nodes.into_iter().max_by_key(|node| node.count())?;
-    Some(order_sums(now, job, state, roster, standby, vec![largest]))
+    Some(order_sums(now, job, state, standby, vec![largest]))
 }
 
-fn order_sums(
-    now: Time,
-    job: &Job,
-    state: &State,
-    roster: &mut Roster,
-    id: WorkerId,
-    nodes: Vec<Node>,
-) -> Action {
-    let (worker, step) = (roster.worker(id), state.step);
+fn order_sums(now: Time, job: &Job, state: &State, to: &mut Worker, nodes: Vec<Node>) -> Action {
+    let step = state.step;
     let samples: usize = nodes.iter().map(|&node| job.plan.round_samples(step, node)).sum();
     // The parameters go out, and a sum for each node comes back.
     let tensors = 1 + nodes.len();
-    let timeout = worker.speed.timeout(samples, tensors, SHORTEST_TIMEOUT);
+    let timeout = to.speed.timeout(samples, tensors, MIN_TIMEOUT);
     let timing = Timing { samples: samples as u64, tensors: tensors as u64, ..Timing::default() };
-    let compute = wire::Compute {
-        job: job.id.clone(),
-        step,
-        nodes: nodes.iter().map(|&node| node.into()).collect(),
-        assignment: worker.assign(now, step, timeout, Task::Sums { unanswered: nodes, timing }),
-    };
-    Action::Send(id, order::Kind::Compute(compute), state.parameters(&job.plan))
+    let wire_nodes = nodes.iter().map(|&node| node.into()).collect();
+    let kind = AssignmentKind::Sums { unanswered: nodes, timing };
+    let assignment = to.assign(now, step, timeout, kind);
+    let compute = wire::Compute { assignment, job: job.id.clone(), step, nodes: wire_nodes };
+    Action::Send(to.id, order::Kind::Compute(compute), state.parameters(&job.plan))
 }

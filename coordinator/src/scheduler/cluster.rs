@@ -1,8 +1,8 @@
-//! The coordinator's decisions, as a state machine: the time and events go in, and actions come out.
+//! The coordinator's decisions, as a state machine: the time and events go in, actions come out.
 //!
 //! It knows of no socket, file or clock, so the simulation runs the very code that a cluster does.
-//! [`Cluster::handle`] only takes note, and [`Cluster::act`] decides. A driver that has been held up
-//! can therefore pass on all the waiting reports before any worker is found to be late.
+//! [`Cluster::handle`] only records what has happened, and [`Cluster::act`] decides. So a driver
+//! that has been held up can pass on all the waiting reports before any worker is found to be late.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -10,7 +10,7 @@ use std::sync::Arc;
 use anyhow::anyhow;
 use lockstep_common::{Job, Tensor};
 use lockstep_jobs::{DesiredState, Epoch};
-use lockstep_proto::wire::{self, order, report};
+use lockstep_proto::wire::{self, report};
 use lockstep_proto::{WorkerChange, WorkerState};
 
 use super::lending::{self, Need, Runs};
@@ -22,14 +22,14 @@ use crate::record::{Checkpoint, Outcome, Record};
 use crate::run::job_run::JobRun;
 use crate::time::Time;
 
-/// The size of the shared memory of a worker that has no job. Even that shows whether the worker is
-/// on the coordinator's host.
-const RESTING_LINES: usize = 1;
+/// The size of the shared memory of a worker that has no job. It is not 0, because an offer is how
+/// the status learns whether the worker is on the coordinator's host.
+const IDLE_LINES: usize = 1;
 
 pub struct Cluster {
     queue: JobQueue,
-    pool: WorkerPool,
-    runs: Runs,
+    pub(super) pool: WorkerPool,
+    pub(super) runs: Runs,
     /// What the open jobs may take together.
     memory_bytes: u64,
     is_stopping: bool,
@@ -46,7 +46,7 @@ impl Cluster {
         match event {
             // A worker's messages may still be on their way when it is disconnected.
             Event::TransportChanged(id, _) | Event::Report(id, ..) | Event::Disconnected(id, _)
-                if !self.pool.contains(id) => {}
+                if !self.pool.free.contains_key(&id) && self.run_of(id).is_none() => {}
             Event::Joined(id, profile) => self.join(now, id, profile),
             Event::TransportChanged(id, transport) => self.worker(id).transport = transport,
             Event::Report(id, report, tensor) => self.receive(now, id, report, tensor),
@@ -72,7 +72,7 @@ impl Cluster {
             self.advance_runs(now);
         }
         self.open_jobs();
-        self.rest_free_workers();
+        self.free_unused_memory();
         std::mem::take(&mut self.actions)
     }
 
@@ -102,7 +102,7 @@ impl Cluster {
 
     /// The memory that the open jobs leave.
     pub fn spare_bytes(&self) -> u64 {
-        self.memory_bytes.saturating_sub(self.queue.bytes_with(None))
+        self.memory_bytes.saturating_sub(self.queue.memory_bytes_with(None))
     }
 
     /// The memory of the worker that has the most. Without workers there is no bound.
@@ -110,27 +110,19 @@ impl Cluster {
         self.workers().map(|worker| worker.profile.memory_bytes).max().unwrap_or(u64::MAX)
     }
 
-    pub(super) fn pool(&self) -> &WorkerPool {
-        &self.pool
-    }
-
-    pub(super) fn runs(&self) -> &Runs {
-        &self.runs
-    }
-
     fn join(&mut self, now: Time, id: WorkerId, profile: Profile) {
         let threads = format!("it has {} thread(s)", profile.threads);
-        self.pool.forget_departed(&profile.name);
-        self.pool.put(id, Worker::new(profile));
+        self.pool.departed.retain(|departed| departed.name != profile.name);
+        self.pool.free.insert(id, Worker::new(id, profile));
         // It is lent first, so that the event names the job that it joins.
         self.lend(now, id);
-        self.note(now, id, WorkerChange::Joined, &threads);
+        self.log_change(now, id, WorkerChange::Joined, &threads);
     }
 
     fn receive(&mut self, now: Time, id: WorkerId, report: report::Kind, tensor: Tensor) {
-        let result = match (report, self.pool.run_of(id)) {
+        let result = match (report, self.run_of(id)) {
             (report::Kind::Leave(_), _) => {
-                self.note(now, id, WorkerChange::Left, "it has handed over");
+                self.log_change(now, id, WorkerChange::Left, "it has handed over");
                 self.remove_worker(id);
                 return self.actions.push(Action::Disconnect(id, None));
             }
@@ -146,17 +138,16 @@ impl Cluster {
     }
 
     fn lose(&mut self, now: Time, id: WorkerId, reason: &str) {
-        self.note(now, id, WorkerChange::Lost, reason);
-        let status = self.remove_worker(id).status(WorkerState::Lost, reason, Vec::new());
+        self.log_change(now, id, WorkerChange::Lost, reason);
+        let status = self.remove_worker(id).status(WorkerState::Lost, reason);
         self.pool.add_departed(status);
     }
 
     fn remove_worker(&mut self, id: WorkerId) -> Worker {
-        if let Some(run) = self.pool.run_of(id) {
-            let worker = self.run(run).remove_worker(id);
-            self.pool.put(id, worker);
+        match self.run_of(id) {
+            Some(run) => self.run(run).remove_worker(id),
+            None => self.pool.free.remove(&id).expect("the worker is connected"),
         }
-        self.pool.take(id, None)
     }
 
     fn start_run(&mut self, now: Time, id: RunId, result: Result<(Arc<Job>, Checkpoint), String>) {
@@ -175,10 +166,10 @@ impl Cluster {
 
     fn check_deadlines(&mut self, now: Time) {
         let changed = self.runs.values_mut().flat_map(|run| run.roster_mut().check_deadlines(now));
-        for id in changed.collect::<Vec<_>>() {
-            match self.worker(id).is_late {
-                true => self.note(now, id, WorkerChange::Lost, "it has missed its deadline"),
-                false => self.note(now, id, WorkerChange::Returned, ""),
+        for (id, is_late) in changed.collect::<Vec<_>>() {
+            match is_late {
+                true => self.log_change(now, id, WorkerChange::Lost, "it has missed its deadline"),
+                false => self.log_change(now, id, WorkerChange::Returned, ""),
             }
         }
     }
@@ -193,14 +184,14 @@ impl Cluster {
         }
     }
 
-    /// Lets each run decide, takes back the workers that it has let go of, and closes it if it ends.
+    /// Lets each run decide, takes back the workers that it has released, and closes it if it ends.
     fn advance_runs(&mut self, now: Time) {
         let mut endings = Vec::new();
         for (&id, run) in &mut self.runs {
             let ending = run.act(now, &mut self.actions);
             endings.extend(ending.map(|ending| (id, run.progress(&ending), ending)));
             for worker in run.roster().ready_to_leave(run.needs_workers()) {
-                self.pool.put(worker, run.remove_worker(worker));
+                self.pool.free.insert(worker, run.remove_worker(worker));
             }
         }
         for (id, progress, ending) in endings {
@@ -218,9 +209,9 @@ impl Cluster {
 
     /// Lends out free workers, or else recalls one for another job. Returns whether it did either.
     fn move_workers(&mut self, now: Time) -> bool {
-        let free: Vec<_> = self.pool.free().keys().copied().collect();
+        let free: Vec<_> = self.pool.free.keys().copied().collect();
         free.iter().for_each(|&id| self.lend(now, id));
-        if self.pool.free().len() < free.len() {
+        if self.pool.free.len() < free.len() {
             return true;
         }
         let recall = lending::worker_to_recall(&self.runs, self.memory_bytes);
@@ -230,14 +221,14 @@ impl Cluster {
     }
 
     fn lend(&mut self, now: Time, id: WorkerId) {
-        let neediest = lending::neediest(&self.runs, &self.pool.free()[&id], self.memory_bytes);
-        // A job that is being opened is about to need its first worker.
-        let is_pressing = |&(need, _): &(Need, _)| need == Need::FirstWorker || !self.is_opening();
-        if let Some((_, run)) = neediest.filter(is_pressing) {
+        let neediest = lending::neediest(&self.runs, &self.pool.free[&id], self.memory_bytes);
+        let Some((need, run)) = neediest else { return };
+        // A job that is being opened is about to need its first worker, so keep this one for it.
+        if need == Need::FirstWorker || !self.is_opening() {
             let lines = self.runs[&run].job().plan.network.lines();
             self.actions.push(Action::ResizeSharedMemory(id, lines));
-            let worker = self.pool.take(id, Some(run));
-            self.run(run).roster_mut().add(now, id, worker);
+            let worker = self.remove_worker(id);
+            self.run(run).roster_mut().add(now, worker);
         }
     }
 
@@ -255,43 +246,44 @@ impl Cluster {
         }
     }
 
-    /// Lets them free their memory, unless a job that is being opened may have use for their shards.
-    fn rest_free_workers(&mut self) {
-        if self.pool.free().is_empty() || self.is_opening() {
+    /// Tells the free workers to drop their shards, unless a job that is being opened may use them.
+    fn free_unused_memory(&mut self) {
+        if self.pool.free.is_empty() || self.is_opening() {
             return;
         }
-        for (id, worker) in self.pool.free_mut() {
-            if let Some(hold) = worker.rest() {
-                self.actions.push(Action::order(id, order::Kind::Hold(hold)));
-                self.actions.push(Action::ResizeSharedMemory(id, RESTING_LINES));
+        for (&id, worker) in &mut self.pool.free {
+            if let Some(order) = worker.free_memory() {
+                self.actions.push(Action::order(id, order));
+                self.actions.push(Action::ResizeSharedMemory(id, IDLE_LINES));
             }
         }
     }
 
-    fn note(&mut self, now: Time, id: WorkerId, change: WorkerChange, reason: &str) {
+    fn log_change(&mut self, now: Time, id: WorkerId, change: WorkerChange, reason: &str) {
         let worker = self.worker(id).profile.name.clone();
-        let run = self.pool.run_of(id).map(|run| &self.runs[&run]);
+        let run = self.run_of(id).map(|run| &self.runs[&run]);
         let (job, step) = run.map(|run| (run.job().id.clone(), run.step())).unwrap_or_default();
-        let event = wire::WorkerEvent {
-            worker,
-            reason: reason.to_owned(),
-            job,
-            step,
-            ..Default::default()
-        };
+        let reason = reason.to_owned();
+        let event = wire::WorkerEvent { worker, reason, job, step, ..Default::default() };
         self.pool.add_event(now, change, event);
     }
 
     fn workers(&self) -> impl Iterator<Item = &Worker> {
         let lent = self.runs.values().flat_map(|run| run.roster().workers().values());
-        self.pool.free().values().chain(lent)
+        self.pool.free.values().chain(lent)
     }
 
     fn worker(&mut self, id: WorkerId) -> &mut Worker {
-        match self.pool.run_of(id) {
+        match self.run_of(id) {
             Some(run) => self.run(run).roster_mut().worker(id),
-            None => self.pool.free_mut().find(|(free, _)| *free == id).expect("it is connected").1,
+            None => self.pool.free.get_mut(&id).expect("the worker is connected"),
         }
+    }
+
+    /// The run that a worker is lent to.
+    fn run_of(&self, id: WorkerId) -> Option<RunId> {
+        let has_worker = |run: &JobRun| run.roster().workers().contains_key(&id);
+        self.runs.iter().find_map(|(&run_id, run)| has_worker(run).then_some(run_id))
     }
 
     fn run(&mut self, id: RunId) -> &mut JobRun {

@@ -11,7 +11,7 @@ use crate::run::job_run::JobRun;
 
 pub(super) type Runs = BTreeMap<RunId, JobRun>;
 
-/// What one more worker would do for a job. They are in order: the most pressing is the least.
+/// What one more worker would do for a job. The most urgent need sorts first.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Need {
     FirstWorker,
@@ -21,23 +21,19 @@ pub(super) enum Need {
     Standby(usize),
 }
 
-/// The job with the most pressing need, among those for which both this worker and the coordinator
-/// have the memory.
-pub(super) fn neediest(
-    runs: &Runs,
-    worker: &Worker,
-    coordinator_bytes: u64,
-) -> Option<(Need, RunId)> {
+/// The job with the most urgent need, among those that fit into this worker's memory and into the
+/// coordinator's `memory_bytes`.
+pub(super) fn neediest(runs: &Runs, worker: &Worker, memory_bytes: u64) -> Option<(Need, RunId)> {
     let fits = |run: &JobRun| {
         run.memory().worker <= worker.profile.memory_bytes
-            && run.memory().at_coordinator(run.roster().workers().len() + 1) <= coordinator_bytes
+            && run.memory().at_coordinator(run.roster().workers().len() + 1) <= memory_bytes
     };
-    let takers = runs.iter().filter(|(_, run)| run.needs_workers() && fits(run));
-    takers.map(|(&id, run)| (need(run, run.roster().usable_workers()), id)).min()
+    let candidates = runs.iter().filter(|(_, run)| run.needs_workers() && fits(run));
+    candidates.map(|(&id, run)| (need(run, run.roster().usable_workers()), id)).min()
 }
 
 /// The worker that its job would miss least, if another job needs it more.
-pub(super) fn worker_to_recall(runs: &Runs, coordinator_bytes: u64) -> Option<(RunId, WorkerId)> {
+pub(super) fn worker_to_recall(runs: &Runs, memory_bytes: u64) -> Option<(RunId, WorkerId)> {
     // One is recalled at a time, so that two are never recalled for the same need.
     let mut workers = runs.values().flat_map(|run| run.roster().workers().values());
     if runs.len() < 2 || workers.any(|worker| worker.is_recalled && !worker.is_late) {
@@ -47,7 +43,7 @@ pub(super) fn worker_to_recall(runs: &Runs, coordinator_bytes: u64) -> Option<(R
         let roster = run.roster();
         let worker = roster.least_needed_worker().filter(|_| run.needs_workers())?;
         let own_need = need(run, roster.usable_workers() - 1);
-        let (other_need, _) = neediest(runs, &roster.workers()[&worker], coordinator_bytes)?;
+        let (other_need, _) = neediest(runs, &roster.workers()[&worker], memory_bytes)?;
         // No worker changes jobs only to stand by.
         (other_need < own_need.min(Need::Standby(0))).then_some((own_need, id, worker))
     };

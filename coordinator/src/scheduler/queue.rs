@@ -2,20 +2,22 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
+use itertools::Itertools;
 use lockstep_jobs::{DesiredState, Submission, Ticket};
 
 use crate::messages::RunId;
 use crate::record::Record;
 
-/// How many jobs may be open beyond one per worker: those that are being saved, that have lost
+/// How many more jobs than workers may be open. They are those that are being saved or have lost
 /// their workers, and the next in line.
 const SPARE_RUNS: usize = 8;
 
+#[derive(Default)]
 pub struct JobQueue {
     records: BTreeMap<String, Record>,
-    /// The latest last.
+    /// From the oldest to the latest.
     submissions: Vec<Submission>,
-    /// The jobs that should run and are not open, in their turn.
+    /// The jobs that should run and are not open, the next to be opened first.
     waiting: VecDeque<String>,
     /// The jobs that are open or being opened.
     open: BTreeMap<String, RunId>,
@@ -32,8 +34,7 @@ pub(super) struct Capacity {
 impl JobQueue {
     pub fn new(records: Vec<Record>, mut submissions: Vec<Submission>) -> Self {
         submissions.sort_by(|a, b| (a.number, &a.id).cmp(&(b.number, &b.id)));
-        let (waiting, open) = Default::default();
-        let mut queue = Self { records: BTreeMap::new(), submissions, waiting, open, next_run: 0 };
+        let mut queue = Self { submissions, ..Self::default() };
         queue.insert(records);
         queue
     }
@@ -104,7 +105,8 @@ impl JobQueue {
         // A job that does not even fit alone is opened too, and then fails with that reason.
         let has_room = competing.count() <= capacity.workers
             && self.open.len() < capacity.workers + SPARE_RUNS
-            && (self.open.is_empty() || self.bytes_with(Some(next)) <= capacity.coordinator_bytes);
+            && (self.open.is_empty()
+                || self.memory_bytes_with(Some(next)) <= capacity.coordinator_bytes);
         let (run, ticket) = has_room.then(|| (self.next_run, next.clone()))?;
         self.waiting.remove(place);
         self.open.insert(ticket.id.clone(), run);
@@ -120,19 +122,18 @@ impl JobQueue {
     }
 
     /// The memory that the open jobs take together, with one more if it is given.
-    pub(super) fn bytes_with(&self, next: Option<&Ticket>) -> u64 {
+    pub(super) fn memory_bytes_with(&self, next: Option<&Ticket>) -> u64 {
         let jobs = || self.open_jobs().map(|(_, job)| job).chain(next);
         let data: BTreeMap<_, _> = jobs().map(|job| (&job.data, job.memory.data)).collect();
         jobs().map(|job| job.memory.coordinator).chain(data.into_values()).sum()
     }
 
+    /// Adds or replaces records, and works out again which jobs are waiting.
     fn insert(&mut self, records: impl IntoIterator<Item = Record>) {
         self.records.extend(records.into_iter().map(|record| (record.ticket.id.clone(), record)));
-        let is_waiting =
-            |record: &&Record| record.should_run() && !self.open.contains_key(&record.ticket.id);
-        let mut waiting: Vec<_> =
-            self.records().filter(is_waiting).map(|job| &job.ticket).collect();
-        waiting.sort_by_key(|ticket| (ticket.submission, ticket.place));
-        self.waiting = waiting.into_iter().map(|ticket| ticket.id.clone()).collect();
+        let to_run = self.records().filter(|job| job.should_run()).map(|job| &job.ticket);
+        let waiting = to_run.filter(|ticket| !self.open.contains_key(&ticket.id));
+        let in_order = waiting.sorted_by_key(|ticket| (ticket.submission, ticket.place));
+        self.waiting = in_order.map(|ticket| ticket.id.clone()).collect();
     }
 }

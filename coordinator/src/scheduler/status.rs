@@ -20,18 +20,18 @@ pub fn status(cluster: &Cluster, now: Time) -> wire::Status {
         latest: latest.map(|latest| latest.id.clone()).unwrap_or_default(),
         jobs: jobs(cluster),
         workers: workers(cluster),
-        events: cluster.pool().events(now).collect(),
+        events: cluster.pool.events(now).collect(),
     }
 }
 
-/// The latest submission's first.
+/// The jobs of the latest submission come first.
 fn jobs(cluster: &Cluster) -> Vec<wire::JobStatus> {
     let (queue, largest_worker) = (cluster.queue(), cluster.largest_worker_bytes());
     let (mut records, mut points) = (Vec::from_iter(queue.records()), sweep_points(queue));
     records.sort_by_key(|Record { ticket, .. }| (Reverse(ticket.submission), ticket.place));
     let job = |record: &Record| {
         let ticket = &record.ticket;
-        let run = queue.run_of(&ticket.id).and_then(|run| cluster.runs().get(&run));
+        let run = queue.run_of(&ticket.id).and_then(|run| cluster.runs.get(&run));
         let mut status = run.map_or_else(|| record.status(), |run| run.status(record));
         status.sweeps = points.remove(&*ticket.id).unwrap_or_default();
         let fit = check_fits(ticket.memory.worker, largest_worker, "at the largest worker");
@@ -43,7 +43,7 @@ fn jobs(cluster: &Cluster) -> Vec<wire::JobStatus> {
     records.into_iter().map(job).collect()
 }
 
-/// Each job's places in sweeps, the latest last.
+/// Each job's places in sweeps, from the oldest sweep to the latest.
 fn sweep_points(queue: &JobQueue) -> HashMap<&str, Vec<wire::SweepPoint>> {
     let mut points = HashMap::<_, Vec<_>>::new();
     for sweep in queue.submissions().iter().filter(|submission| submission.is_sweep()) {
@@ -59,7 +59,7 @@ fn sweep_points(queue: &JobQueue) -> HashMap<&str, Vec<wire::SweepPoint>> {
 
 /// In the order in which they joined, and then those that are gone.
 fn workers(cluster: &Cluster) -> Vec<wire::WorkerStatus> {
-    let (pool, runs) = (cluster.pool(), cluster.runs());
+    let (pool, runs) = (&cluster.pool, &cluster.runs);
     let why_free = if cluster.is_opening() {
         "a job is being read from the disk"
     } else if runs.values().any(|run| run.needs_workers()) {
@@ -67,12 +67,12 @@ fn workers(cluster: &Cluster) -> Vec<wire::WorkerStatus> {
     } else {
         "there is no job to run"
     };
-    let free = pool.free().iter();
-    let free =
-        free.map(|(&id, worker)| (id, worker.status(WorkerState::Idle, why_free, Vec::new())));
-    let lent = runs
-        .values()
-        .flat_map(|run| run.roster().workers().keys().map(|&id| (id, run.worker_status(id))));
-    let connected: BTreeMap<_, _> = free.chain(lent).collect();
-    connected.into_values().chain(pool.departed().cloned()).collect()
+    let mut connected = BTreeMap::new();
+    for (&id, worker) in &pool.free {
+        connected.insert(id, worker.status(WorkerState::Idle, why_free));
+    }
+    for run in runs.values() {
+        connected.extend(run.roster().workers().keys().map(|&id| (id, run.worker_status(id))));
+    }
+    connected.into_values().chain(pool.departed.iter().cloned()).collect()
 }
