@@ -47,8 +47,7 @@ pub enum Jobs {
 /// Starts or resumes the jobs, and serves on the current tokio runtime. The news must be read to
 /// its end, which comes after [`Handle::stop`].
 pub async fn start(jobs: Jobs, options: Options) -> Result<(Handle, mpsc::Receiver<News>)> {
-    let Options { kernels, memory_bytes, listeners, open_status, credentials, shared_memory } =
-        options;
+    let Options { kernels, memory_bytes, listeners, shared_memory, .. } = options;
     let hello = wire::Hello::of_this_process(kernels)?;
     shared_memory.iter().for_each(|folder| Offer::remove_abandoned(folder));
     let (queue, source, state) = match jobs {
@@ -67,23 +66,21 @@ pub async fn start(jobs: Jobs, options: Options) -> Result<(Handle, mpsc::Receiv
     };
     let (handle, inputs) = Handle::new();
     let executor = Executor::start(source, kernels, memory_bytes, handle.clone())?;
-    let service =
-        |state| JobService::new(state, handle.clone(), executor.disk.clone(), memory_bytes);
-    let jobs = state.map(service).map(Arc::new);
-    let sessions = Sessions::new(executor.most_lines.clone(), handle.clone(), hello, shared_memory);
+    let jobs = state.map(|state| Arc::new(JobService::new(state, &executor)));
+    let sessions = Sessions::new(&executor, hello, shared_memory);
     let cluster = Cluster::new(queue, memory_bytes);
     let news = driver::start(cluster, kernels, executor, (handle.clone(), inputs)).await;
 
-    let (identity, token) = credentials.into_service();
-    let is_open = |listener: &TcpListener| {
-        open_status || listener.local_addr().is_ok_and(|address| address.ip().is_loopback())
+    let (identity, token) = options.credentials.into_identity_and_token();
+    let is_public = |listener: &TcpListener| {
+        options.open_status || listener.local_addr().is_ok_and(|address| address.ip().is_loopback())
     };
     if let Some((listener, jobs)) = listeners.http.zip(jobs.clone()) {
-        let is_status_open = is_open(&listener);
-        http::server::serve(listener, jobs, kernels, token.clone(), is_status_open)?;
+        let is_status_public = is_public(&listener);
+        http::server::serve(listener, jobs, kernels, token.clone(), is_status_public)?;
     }
-    let is_status_open = is_open(&listeners.grpc);
-    let service = grpc::Service { jobs, handle: handle.clone(), sessions, token, is_status_open };
+    let is_status_public = is_public(&listeners.grpc);
+    let service = grpc::Service { jobs, handle: handle.clone(), sessions, token, is_status_public };
     grpc::serve(listeners.grpc, identity, service).await?;
     Ok((handle, news))
 }

@@ -2,9 +2,9 @@
 
 mod sync;
 
-use std::fs::{File, Permissions};
-use std::io::{ErrorKind, Read, Write};
-use std::os::unix::fs::PermissionsExt;
+use std::fs::{DirBuilder, File, Permissions};
+use std::io::{self, Read, Write};
+use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
@@ -31,7 +31,7 @@ pub fn read(path: &Path, limit_bytes: u64) -> Result<Vec<u8>> {
 
 /// Like [`read`]. Stdin may be a socket, which cannot be opened by a name such as /dev/stdin.
 pub fn read_stdin(limit_bytes: u64) -> Result<Vec<u8>> {
-    read_stream(std::io::stdin(), 0, limit_bytes).context("cannot read stdin")
+    read_stream(io::stdin(), 0, limit_bytes).context("cannot read stdin")
 }
 
 /// A pipe's `known_bytes` are 0, so the limit is checked again after reading.
@@ -47,13 +47,21 @@ fn read_stream(stream: impl Read, known_bytes: u64, limit_bytes: u64) -> Result<
 /// `None` if there is no such file. Any other failure is an error, since the file may be whole.
 pub fn read_if_exists(path: &Path, limit_bytes: u64) -> Result<Option<Vec<u8>>> {
     match read(path, limit_bytes) {
-        Err(error) if is_not_found(&error) => Ok(None),
+        Err(error) if error.downcast_ref().is_some_and(is_not_found) => Ok(None),
         result => result.map(Some),
     }
 }
 
-pub fn is_not_found(error: &anyhow::Error) -> bool {
-    error.downcast_ref::<std::io::Error>().is_some_and(|io| io.kind() == ErrorKind::NotFound)
+/// Turns "not found" into `None`. Any other error becomes "cannot VERB PATH".
+pub fn if_exists<T>(result: io::Result<T>, verb: &str, path: &Path) -> Result<Option<T>> {
+    match result {
+        Err(error) if is_not_found(&error) => Ok(None),
+        result => result.map(Some).with_context(|| format!("cannot {verb} {}", path.display())),
+    }
+}
+
+fn is_not_found(error: &io::Error) -> bool {
+    error.kind() == io::ErrorKind::NotFound
 }
 
 /// Whether a file has exactly this content. It reads a piece at a time, to spare memory.
@@ -69,29 +77,21 @@ pub fn holds(path: &Path, bytes: &[u8]) -> Result<bool> {
                 return Ok(false);
             }
         }
-        anyhow::Ok(true)
+        Ok(true)
     };
-    match compare() {
-        Err(error) if is_not_found(&error) => Ok(false),
-        result => result.with_context(|| format!("cannot read {}", path.display())),
-    }
+    Ok(if_exists(compare(), "read", path)?.unwrap_or(false))
 }
 
 /// The names in a folder, in no order. A folder that does not exist has none.
 pub fn list(folder: &Path) -> Result<Vec<String>> {
     let name = |entry: std::fs::DirEntry| entry.file_name().to_string_lossy().into_owned();
-    match folder.read_dir().and_then(|entries| entries.map(|entry| entry.map(name)).collect()) {
-        Err(error) if error.kind() == ErrorKind::NotFound => Ok(Vec::new()),
-        result => result.with_context(|| format!("cannot read {}", folder.display())),
-    }
+    let names = folder.read_dir().and_then(|all| all.map(|entry| entry.map(name)).collect());
+    Ok(if_exists(names, "read", folder)?.unwrap_or_default())
 }
 
 /// Removes a file, unless it is gone already.
 pub fn remove(path: &Path) -> Result<()> {
-    match std::fs::remove_file(path) {
-        Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
-        result => result.with_context(|| format!("cannot remove {}", path.display())),
-    }
+    if_exists(std::fs::remove_file(path), "remove", path).map(drop)
 }
 
 /// Moves those of `names` that exist, in their order, to a new `previous-N` inside the folder.
@@ -134,6 +134,11 @@ pub fn write(path: &Path, bytes: &[u8], access: Access) -> Result<()> {
     write().with_context(|| format!("cannot write {}", path.display()))
 }
 
+/// Leaves a file alone if it has this content already, so that a restart needs no room on the disk.
+pub fn write_if_changed(path: &Path, bytes: &[u8]) -> Result<()> {
+    if holds(path, bytes)? { Ok(()) } else { write(path, bytes, Access::Usual) }
+}
+
 /// Removes what a process left in a folder when it was killed inside [`write`].
 pub fn remove_unfinished(folder: &Path) {
     for entry in folder.read_dir().into_iter().flatten().flatten() {
@@ -146,14 +151,10 @@ pub fn remove_unfinished(folder: &Path) {
 
 /// Creates a folder and its parents, unless they exist.
 pub fn create_folder(path: &Path, access: Access) -> Result<()> {
-    use std::os::unix::fs::DirBuilderExt;
     let mode = match access {
         Access::Usual => 0o777,
         Access::Owner => 0o700,
     };
-    std::fs::DirBuilder::new()
-        .recursive(true)
-        .mode(mode)
-        .create(path)
-        .with_context(|| format!("cannot create the folder {}", path.display()))
+    let created = DirBuilder::new().recursive(true).mode(mode).create(path);
+    created.with_context(|| format!("cannot create the folder {}", path.display()))
 }

@@ -19,7 +19,7 @@ pub struct Epoch {
     pub train_seconds: f64,
     /// The longest time in which the job took no step.
     pub longest_stall_seconds: f64,
-    /// The `train_seconds` of all the epochs up to this one, or 0 if they were not added up.
+    /// The `train_seconds` of all the epochs up to this one, or 0 if release 0.2 wrote it.
     #[serde(default)]
     pub total_seconds: f64,
 }

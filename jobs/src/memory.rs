@@ -1,6 +1,6 @@
 //! How much memory a job takes, so that one that cannot fit is refused before it is allocated.
 //!
-//! The factors are the copies that can be alive at once, and agree with measured peaks.
+//! Each factor counts the copies that can exist at once. The totals agree with measured peaks.
 
 use anyhow::{Result, ensure};
 use lockstep_common::{Job, Line};
@@ -23,17 +23,16 @@ impl MemoryNeeds {
     /// `is_always_split` says that no worker is given whole steps, unless there is only one shard.
     pub fn of(job: &Job, is_always_split: bool) -> Self {
         let plan = &job.plan;
-        let [model, state, optimizer] =
-            [plan.network.lines(), plan.state_lines(), plan.optimizer_lines()]
-                .map(|lines| (lines * Line::BYTES) as u64);
-        let samples =
-            plan.samples + job.test.len() + job.validation.as_ref().map_or(0, |set| set.len());
+        let lines = [plan.network.lines(), plan.state_lines(), plan.optimizer_lines()];
+        let [model, state, optimizer] = lines.map(|lines| (lines * Line::BYTES) as u64);
+        let held_out = job.validation.as_ref().map_or(0, |set| set.len());
+        let samples = plan.samples + held_out + job.test.len();
         // A worker that only computes gradients keeps no moments.
         let only_sums = is_always_split && plan.shards() > 1 && !plan.has_local_steps();
         let tensors = if only_sums { 4 * model } else { 3 * optimizer + 3 * model };
         Self {
-            // The state, a lease's next one, and one each that is being evaluated and saved. Then
-            // a worker's region of shared memory, or the sums that are arriving.
+            // Four states: the current one, a lease's next, one being evaluated, one being saved.
+            // Four models: a worker's shared memory, or the sums that are arriving.
             coordinator: 4 * state + 4 * model,
             // Its file and its images are both in memory while it is loaded.
             data: 2 * (samples * plan.shape.pixels()) as u64,

@@ -2,14 +2,14 @@
 
 use std::collections::BTreeSet;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, bail, ensure};
 use lockstep_proto::wire::{JobStatus, Status, SweepPoint};
 
 /// The name of the latest submission.
 pub const LATEST: &str = "latest";
 
-/// A shorter beginning of an id is too likely to be a slip.
-const SHORTEST_PREFIX: usize = 4;
+/// A shorter prefix of an id is too likely to be a typing mistake.
+const MIN_PREFIX_LENGTH: usize = 4;
 
 /// One job, or the jobs of a sweep.
 pub struct Selection<'a> {
@@ -23,7 +23,7 @@ impl<'a> Selection<'a> {
     pub fn find(status: &'a Status, name: &str) -> Result<Self> {
         ensure!(!status.jobs.is_empty(), "the coordinator has no jobs");
         let name = if name == LATEST { &status.latest } else { name };
-        let is_meant = |id: &&str| name.len() >= SHORTEST_PREFIX && id.starts_with(name);
+        let is_meant = |id: &&str| name.len() >= MIN_PREFIX_LENGTH && id.starts_with(name);
         let ids: BTreeSet<_> = status.jobs.iter().flat_map(names).filter(is_meant).collect();
         match Vec::from_iter(ids)[..] {
             [] => bail!("there is no job or sweep {name:?}; `lockstep status --all` lists them"),
@@ -66,15 +66,14 @@ impl<'a> Selection<'a> {
         jobs
     }
 
-    /// The job whose model stands for all of them.
+    /// The first of [`Selection::ranked`], if it is done.
     pub fn best(&self) -> Result<&'a JobStatus> {
         let (id, best) = (self.id, self.ranked()[0]);
-        Some(best).filter(|best| best.fingerprint.is_some()).with_context(|| {
-            match self.is_sweep() {
-                true => format!("no job of sweep {id} is done, so it has no model"),
-                false => format!("job {id} has no model: its state is {}", best.state),
-            }
-        })
+        match best.fingerprint {
+            Some(_) => Ok(best),
+            None if self.is_sweep() => bail!("no job of sweep {id} is done, so it has no model"),
+            None => bail!("job {id} has no model: its state is {}", best.state),
+        }
     }
 }
 

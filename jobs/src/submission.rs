@@ -20,10 +20,11 @@ pub struct Submission {
     pub number: u64,
     /// In the order of the grid.
     pub jobs: Vec<Member>,
-    /// Whether it may have had more jobs than it lists.
+    /// Whether it was migrated from release 0.2, and may have had more jobs than it lists.
     pub is_partial: bool,
 }
 
+/// One job of a submission.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct Member {
     pub job: String,

@@ -14,7 +14,7 @@ pub struct Ticket {
     pub id: String,
     /// The name of the recipe or of its file. Safe to print.
     pub name: String,
-    /// With every key, as TOML.
+    /// As TOML, with every key filled in.
     pub recipe: String,
     /// The SHA-256 of its data's file, and of its starting model's.
     pub data: String,
@@ -71,7 +71,7 @@ pub enum Spread {
 }
 
 impl Ticket {
-    /// It names no stored inputs.
+    /// The caller fills in `name`, `data` and `start`.
     pub fn new(job: &Job, settings: Settings) -> Self {
         Self {
             id: job.id.clone(),

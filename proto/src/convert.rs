@@ -7,7 +7,7 @@ use lockstep_common::{ARITHMETIC_VERSION, Job, Kernels, Node, Plan, Recipe, Shap
 use crate::wire::{self, PROTOCOL_VERSION};
 
 impl wire::Hello {
-    /// The fields by which this process proves that it fits a cluster.
+    /// Fills in the fields that must be the same on a worker and on its coordinator.
     pub fn of_this_process(kernels: Kernels) -> Result<Self> {
         Ok(Self {
             protocol_version: PROTOCOL_VERSION,
@@ -19,7 +19,7 @@ impl wire::Hello {
 }
 
 impl wire::Plan {
-    /// `data_id` names the images that the job was made of.
+    /// `data_id` identifies the job's data set.
     pub fn new(job: &Job, data_id: &str) -> Self {
         let plan = &job.plan;
         Self {

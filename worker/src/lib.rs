@@ -1,6 +1,6 @@
 //! A worker: dials the coordinator, holds the shards that it is told to, and computes.
 //!
-//! It needs no files, and nothing survives only on it.
+//! It needs no files, and all that it holds can be fetched or computed again.
 
 /// What a worker does with its orders. It does no I/O and reads no clock, so both the runtime and
 /// the simulation can drive it.

@@ -1,39 +1,40 @@
-//! Rations a port's connections, so that workers and checkpoints always find file descriptors.
+//! Limits a port's connections, so that workers and checkpoints always find file descriptors.
 //!
 //! A connection is a *guest* until a request on it has carried the token. Guests and trusted
-//! connections each have their own room, so no number of guests can displace a worker. When the
-//! guests' room is full, the oldest makes way for a newcomer.
+//! connections each have their own limit, so no number of guests can displace a worker. At the
+//! guests' limit, the oldest guest is closed to make room for a new one.
 
 use std::collections::HashMap;
 use std::io::{self, IoSlice};
 use std::pin::Pin;
 use std::sync::{Arc, Mutex, MutexGuard};
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, ready};
 use std::time::{Duration, Instant};
 
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::oneshot;
+use tokio::time::{sleep, timeout};
 
-const MOST_GUESTS: usize = 256;
+const MAX_GUESTS: usize = 256;
 /// How long a guest may go without a request, and a trusted connection without a byte sent to it.
 const GUEST_TIMEOUT: Duration = Duration::from_secs(10);
 const TRUSTED_TIMEOUT: Duration = Duration::from_secs(120);
 /// A guest keeps its place for at least this long, to have its first request read.
 const GRACE: Duration = Duration::from_millis(100);
-const TIMEOUT_CHECK: Duration = Duration::from_secs(1);
+const TIMEOUT_CHECK_INTERVAL: Duration = Duration::from_secs(1);
 
 pub(crate) struct LimitedListener {
     listener: TcpListener,
     table: Arc<Mutex<Table>>,
-    guest_room: usize,
+    max_guests: usize,
     next_id: u64,
 }
 
 pub(crate) struct Connection {
+    pub caller: Caller,
     stream: TcpStream,
-    caller: Caller,
-    /// Completes when the connection is taken out of the table.
+    /// Completes when the connection is taken out of the table, and is `None` from then on.
     evicted: Option<oneshot::Receiver<()>>,
 }
 
@@ -44,11 +45,12 @@ pub(crate) struct Caller {
     table: Arc<Mutex<Table>>,
 }
 
+/// Ids rise, so the lowest is the oldest connection.
 #[derive(Default)]
 struct Table {
     guests: HashMap<u64, Entry>,
     trusted: HashMap<u64, Entry>,
-    trusted_room: usize,
+    max_trusted: usize,
 }
 
 struct Entry {
@@ -63,38 +65,33 @@ impl LimitedListener {
     /// Trusted connections may take `sixteenths` of the process's descriptors, and guests one more.
     pub fn new(listener: TcpListener, sixteenths: usize) -> io::Result<Self> {
         let sixteenth = (rlimit::Resource::NOFILE.get_soft()?.min(1 << 14) as usize / 16).max(1);
-        let table = Table { trusted_room: sixteenths * sixteenth, ..Table::default() };
-        let guest_room = sixteenth.min(MOST_GUESTS);
-        Ok(Self { listener, table: Arc::new(table.into()), guest_room, next_id: 0 })
+        let table = Table { max_trusted: sixteenths * sixteenth, ..Table::default() };
+        let max_guests = sixteenth.min(MAX_GUESTS);
+        Ok(Self { listener, table: Arc::new(table.into()), max_guests, next_id: 0 })
     }
 
     /// Connections time out only while this is being awaited.
     pub async fn accept(&mut self) -> Connection {
         let stream = loop {
-            let accepted = tokio::time::timeout(TIMEOUT_CHECK, self.listener.accept()).await;
+            let accepted = timeout(TIMEOUT_CHECK_INTERVAL, self.listener.accept()).await;
             lock(&self.table).close_idle();
             match accepted {
                 Ok(Ok((stream, _))) => break stream,
-                // Out of descriptors it would fail again at once.
-                Ok(Err(_)) => tokio::time::sleep(GRACE).await,
+                // If it has run out of descriptors, trying again at once would only fail again.
+                Ok(Err(_)) => sleep(GRACE).await,
                 Err(_) => {}
             }
         };
-        while !lock(&self.table).make_room(self.guest_room) {
-            tokio::time::sleep(GRACE / 10).await;
+        while !lock(&self.table).make_room(self.max_guests) {
+            sleep(GRACE / 10).await;
         }
         // An evicted connection frees its descriptor only when its own task runs.
         tokio::task::yield_now().await;
 
         let _ = stream.set_nodelay(true);
         self.next_id += 1;
-        let (evict, evicted) = oneshot::channel();
-        let entry = Entry {
-            opened_at: Instant::now(),
-            active_at: Instant::now(),
-            has_token: false,
-            _evict_on_drop: evict,
-        };
+        let ((_evict_on_drop, evicted), now) = (oneshot::channel(), Instant::now());
+        let entry = Entry { opened_at: now, active_at: now, has_token: false, _evict_on_drop };
         lock(&self.table).guests.insert(self.next_id, entry);
         let caller = Caller { id: self.next_id, table: self.table.clone() };
         Connection { stream, caller, evicted: Some(evicted) }
@@ -102,10 +99,10 @@ impl LimitedListener {
 }
 
 impl Table {
-    /// Moves the guest that has shown the token first to the trusted, if they have room.
+    /// Makes the oldest guest that has shown the token trusted, if the limit allows it.
     fn promote(&mut self) {
         let waiting = self.guests.iter().filter(|(_, entry)| entry.has_token).map(|(&id, _)| id);
-        if let Some(id) = waiting.min().filter(|_| self.trusted.len() < self.trusted_room) {
+        if let Some(id) = waiting.min().filter(|_| self.trusted.len() < self.max_trusted) {
             self.trusted.extend(self.guests.remove_entry(&id));
         }
     }
@@ -116,27 +113,22 @@ impl Table {
     }
 
     /// Returns whether there is room for one more guest now.
-    fn make_room(&mut self, guest_room: usize) -> bool {
+    fn make_room(&mut self, max_guests: usize) -> bool {
         // Guests that have shown the token are never evicted, so only a timeout may remove them.
         self.close_idle();
-        if self.guests.len() < guest_room {
+        if self.guests.len() < max_guests {
             return true;
         }
         // Guests that all keep asking must not shut out a newcomer, so age counts and not idleness.
-        let oldest = self
-            .guests
-            .iter()
-            .filter(|(_, entry)| !entry.has_token)
-            .min_by_key(|(_, entry)| entry.opened_at);
-        let oldest =
-            oldest.filter(|(_, entry)| entry.opened_at.elapsed() >= GRACE).map(|(&id, _)| id);
-        oldest.and_then(|id| self.guests.remove(&id)).is_some()
+        let is_evictable = |entry: &Entry| !entry.has_token && entry.opened_at.elapsed() >= GRACE;
+        let ids = self.guests.iter().filter(|(_, entry)| is_evictable(entry)).map(|(&id, _)| id);
+        ids.min().and_then(|id| self.guests.remove(&id)).is_some()
     }
 }
 
 impl Caller {
     /// To be called for each request.
-    pub fn has_asked(&self, has_token: bool) {
+    pub fn record_request(&self, has_token: bool) {
         let table = &mut *lock(&self.table);
         if let Some(guest) = table.guests.get_mut(&self.id) {
             (guest.active_at, guest.has_token) = (Instant::now(), guest.has_token || has_token);
@@ -146,20 +138,11 @@ impl Caller {
 }
 
 impl Connection {
-    pub fn caller(&self) -> Caller {
-        self.caller.clone()
-    }
-
-    fn poll<T>(
-        &mut self,
-        context: &mut Context,
-        operation: impl FnOnce(Pin<&mut TcpStream>, &mut Context) -> Poll<io::Result<T>>,
-    ) -> Poll<io::Result<T>> {
+    /// Fails if the connection has been evicted. Otherwise the task is woken when it is.
+    fn stream(&mut self, context: &mut Context) -> io::Result<Pin<&mut TcpStream>> {
         self.evicted.take_if(|evicted| Pin::new(evicted).poll(context).is_ready());
-        match self.evicted {
-            Some(_) => operation(Pin::new(&mut self.stream), context),
-            None => Poll::Ready(Err(io::ErrorKind::ConnectionAborted.into())),
-        }
+        self.evicted.as_ref().ok_or(io::ErrorKind::ConnectionAborted)?;
+        Ok(Pin::new(&mut self.stream))
     }
 }
 
@@ -169,7 +152,7 @@ impl AsyncRead for Connection {
         context: &mut Context,
         buffer: &mut ReadBuf,
     ) -> Poll<io::Result<()>> {
-        self.poll(context, |stream, context| stream.poll_read(context, buffer))
+        self.stream(context)?.poll_read(context, buffer)
     }
 }
 
@@ -187,10 +170,7 @@ impl AsyncWrite for Connection {
         context: &mut Context,
         slices: &[IoSlice],
     ) -> Poll<io::Result<usize>> {
-        let write = |stream: Pin<&mut TcpStream>, context: &mut Context| {
-            stream.poll_write_vectored(context, slices)
-        };
-        let written = std::task::ready!(self.poll(context, write));
+        let written = ready!(self.stream(context)?.poll_write_vectored(context, slices));
         if let Some(entry) = lock(&self.caller.table).trusted.get_mut(&self.caller.id) {
             entry.active_at = Instant::now();
         }

@@ -11,11 +11,12 @@ use tracing::info;
 
 use super::service::JobService;
 use crate::messages::Event;
+use crate::scheduler::queue::JobQueue;
 use crate::store::state::StateFolder;
 
 /// How long a caller waits for a job's last checkpoint.
 const CLOSING_TIMEOUT: Duration = Duration::from_secs(20);
-const CLOSING_CHECK: Duration = Duration::from_millis(10);
+const CLOSING_POLL_INTERVAL: Duration = Duration::from_millis(10);
 
 /// Each id is a job's or a sweep's. Returns the jobs that the verb has applied to.
 pub(super) async fn control(
@@ -24,18 +25,16 @@ pub(super) async fn control(
     ids: Vec<String>,
 ) -> Result<Vec<String>> {
     let _changing = service.changing.lock().await;
-    let (tickets, mut others) = service.tickets_and_submissions().await?;
-    let is_named =
-        |submission: &mut Submission| submission.is_sweep() && ids.contains(&submission.id);
-    let sweeps: Vec<_> = others.extract_if(.., is_named).collect();
+    let (tickets, submissions) = service.tickets_and_submissions().await?;
+    let is_named = |one: &Submission| one.is_sweep() && ids.contains(&one.id);
+    let (sweeps, others): (Vec<_>, Vec<_>) = submissions.into_iter().partition(is_named);
     let exists = |id: &&str| tickets.iter().any(|ticket| ticket.id == *id);
     // Removing a sweep leaves the jobs that other submissions have too.
     let is_kept = |id: &str| verb == Verb::Remove && others.iter().any(|other| other.has_job(id));
-    let members =
-        sweeps.iter().flat_map(Submission::job_ids).filter(exists).filter(|id| !is_kept(id));
+    let members = sweeps.iter().flat_map(Submission::job_ids).filter(exists);
     let named_jobs = ids.iter().filter(|id| sweeps.iter().all(|sweep| sweep.id != **id));
-    let jobs: Vec<String> =
-        members.chain(named_jobs.map(String::as_str)).unique().map(str::to_owned).collect();
+    let jobs = members.filter(|id| !is_kept(id)).chain(named_jobs.map(String::as_str));
+    let jobs: Vec<String> = jobs.unique().map(str::to_owned).collect();
 
     let (mut changed, mut refusals) = (Vec::new(), Vec::new());
     for id in jobs {
@@ -76,9 +75,8 @@ async fn control_job(service: &JobService, verb: Verb, id: &str) -> Result<Optio
     } else {
         let is_closed = wait_until_closed(service, std::slice::from_ref(&ticket.id)).await?;
         ensure!(is_closed, "job {id} is still being saved; try again");
-        service
-            .change(|state| state.remove_job(&ticket.id).map(|()| Event::JobRemoved(ticket.id)))
-            .await?;
+        let id = ticket.id;
+        service.change(|state| state.remove_job(&id).map(|()| Event::JobRemoved(id))).await?;
     }
     info!("job {id}: a user has asked to {} it", verb.as_str_name().to_lowercase());
     Ok(None)
@@ -89,9 +87,8 @@ async fn remove_submissions(service: &JobService, named: Vec<Submission>) -> Res
     let (tickets, mut empty) = service.tickets_and_submissions().await?;
     empty.retain(|submission| !tickets.iter().any(|ticket| submission.has_job(&ticket.id)));
     for Submission { id, .. } in named.into_iter().chain(empty) {
-        service
-            .change(|state| state.remove_submission(&id).map(|()| Event::SubmissionRemoved(id)))
-            .await?;
+        let event = Event::SubmissionRemoved(id.clone());
+        service.change(move |state| state.remove_submission(&id).map(|()| event)).await?;
     }
     service.on_disk(StateFolder::remove_unused_inputs).await
 }
@@ -101,13 +98,11 @@ async fn wait_until_closed(service: &JobService, ids: &[String]) -> Result<bool>
     let began = Instant::now();
     while began.elapsed() < CLOSING_TIMEOUT {
         let ids = ids.to_vec();
-        let are_closed = service
-            .handle
-            .call(move |cluster, _| ids.iter().all(|id| cluster.queue().run_of(id).is_none()));
-        if are_closed.await? {
+        let are_closed = move |queue: &JobQueue| ids.iter().all(|id| queue.run_of(id).is_none());
+        if service.handle.call(move |cluster, _| are_closed(cluster.queue())).await? {
             return Ok(true);
         }
-        tokio::time::sleep(CLOSING_CHECK).await;
+        tokio::time::sleep(CLOSING_POLL_INTERVAL).await;
     }
     Ok(false)
 }

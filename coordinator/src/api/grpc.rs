@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
-use futures::stream::{self, BoxStream, StreamExt};
+use futures::stream::{self, BoxStream, StreamExt, TryStreamExt};
 use lockstep_proto::wire::coordinator_server::{Coordinator, CoordinatorServer};
 use lockstep_proto::{
     CHUNK_BYTES, FRAME_BYTES, MESSAGE_BYTES, PING_INTERVAL, PING_TIMEOUT, Token, WINDOW_BYTES, wire,
@@ -24,7 +24,8 @@ use crate::runtime::session::Sessions;
 
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 const STREAMS_PER_CONNECTION: u32 = 32;
-/// The share of the process's file descriptors for callers with the token. Each worker may also bring an open job, which takes one more.
+/// The share of the process's file descriptors for callers with the token. For each worker a job
+/// may be open too, which takes one more descriptor.
 const TRUSTED_SIXTEENTHS: usize = 5;
 
 type Replies<T> = BoxStream<'static, Result<T, Status>>;
@@ -35,7 +36,7 @@ pub(crate) struct Service {
     pub handle: Handle,
     pub sessions: Sessions,
     pub token: watch::Receiver<Token>,
-    pub is_status_open: bool,
+    pub is_status_public: bool,
 }
 
 pub(crate) async fn serve(
@@ -75,7 +76,7 @@ impl Connected for Connection {
     type ConnectInfo = Caller;
 
     fn connect_info(&self) -> Caller {
-        self.caller()
+        self.caller.clone()
     }
 }
 
@@ -94,7 +95,7 @@ impl Service {
         let mut token = self.token.clone();
         let given = request.metadata().get("authorization").map(|value| value.as_bytes());
         let has_token = token.borrow_and_update().admits(given);
-        request.extensions().get::<Caller>().inspect(|caller| caller.has_asked(has_token));
+        request.extensions().get::<Caller>().inspect(|caller| caller.record_request(has_token));
         if !has_token {
             let problem =
                 if given.is_some() { "the token is wrong or revoked" } else { "a token is needed" };
@@ -103,6 +104,7 @@ impl Service {
             )));
         }
         Ok(async move {
+            // Without a sender, the token is not stored and can never be rotated.
             if token.changed().await.is_err() {
                 std::future::pending().await
             }
@@ -134,10 +136,10 @@ impl Coordinator for Service {
         let Some(job) = job.map_err(refuse)?.filter(|job| shard < job.plan.shards()) else {
             return Err(Status::not_found("there is no such job or shard"));
         };
-        let (samples, piece) =
-            (job.plan.shard_samples(shard), CHUNK_BYTES / job.plan.shape.pixels() + 1);
-        let pieces = stream::iter((0..samples).step_by(piece)).then(move |first| {
-            let data = job.shard(shard, first..samples.min(first + piece)).to_bytes().into();
+        let samples = job.plan.shard_samples(shard);
+        let per_piece = CHUNK_BYTES / job.plan.shape.pixels() + 1;
+        let pieces = stream::iter((0..samples).step_by(per_piece)).then(move |first| {
+            let data = job.shard(shard, first..samples.min(first + per_piece)).to_bytes().into();
             async move {
                 // Yielding lets the messages of a running step go out between the pieces.
                 tokio::task::yield_now().await;
@@ -151,7 +153,7 @@ impl Coordinator for Service {
         &self,
         request: Request<wire::StatusRequest>,
     ) -> Result<Response<wire::Status>, Status> {
-        if let Some(refusal) = self.authorize(&request).err().filter(|_| !self.is_status_open) {
+        if let Some(refusal) = self.authorize(&request).err().filter(|_| !self.is_status_public) {
             return Err(refusal);
         }
         answer(self.handle.status().await)
@@ -170,9 +172,8 @@ impl Coordinator for Service {
         request: Request<wire::ControlRequest>,
     ) -> Result<Response<wire::ControlReply>, Status> {
         let (jobs, request) = (self.jobs(&request)?, request.into_inner());
-        let changed =
-            run_detached(async move { control(&jobs, request.verb(), request.jobs).await });
-        answer(changed.await.map(|jobs| wire::ControlReply { jobs }))
+        let change = async move { control(&jobs, request.verb(), request.jobs).await };
+        answer(run_detached(change).await.map(|jobs| wire::ControlReply { jobs }))
     }
 
     async fn get_epochs(
@@ -189,10 +190,8 @@ impl Coordinator for Service {
     ) -> Result<Response<Self::FetchFileStream>, Status> {
         let (jobs, request) = (self.jobs(&request)?, request.into_inner());
         let pieces = jobs.result(&request.job, request.name).await.map_err(refuse)?;
-        let piece = |read: std::io::Result<_>| {
-            Ok(wire::Piece { data: read.map_err(|error| refuse(error.into()))? })
-        };
-        Ok(Response::new(pieces.map(piece).boxed()))
+        let pieces = pieces.map_ok(|data| wire::Piece { data });
+        Ok(Response::new(pieces.map_err(|error| refuse(error.into())).boxed()))
     }
 }
 

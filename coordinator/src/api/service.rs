@@ -15,6 +15,7 @@ use tokio_util::io::ReaderStream;
 
 use crate::messages::Event;
 use crate::record::Record;
+use crate::runtime::executor::Executor;
 use crate::runtime::handle::Handle;
 use crate::runtime::serial::SerialThread;
 use crate::store::results;
@@ -26,7 +27,7 @@ pub(crate) struct JobService {
     pub memory_bytes: u64,
     /// Held for each change, so that what it has checked stays true.
     pub changing: Mutex<()>,
-    /// Held for an upload. Each lies in memory, so there is one at a time.
+    /// Held for each upload. An upload is kept in memory, so only one may be under way.
     pub uploading: Mutex<()>,
     disk: SerialThread,
 }
@@ -34,14 +35,10 @@ pub(crate) struct JobService {
 type Reader = Pin<Box<dyn AsyncRead + Send>>;
 
 impl JobService {
-    pub fn new(
-        state: Arc<StateFolder>,
-        handle: Handle,
-        disk: SerialThread,
-        memory_bytes: u64,
-    ) -> Self {
+    pub fn new(state: Arc<StateFolder>, executor: &Executor) -> Self {
+        let (handle, disk) = (executor.handle.clone(), executor.disk.clone());
         let (changing, uploading) = Default::default();
-        Self { state, handle, memory_bytes, changing, uploading, disk }
+        Self { state, handle, memory_bytes: executor.memory_bytes, changing, uploading, disk }
     }
 
     pub async fn record(&self, id: &str) -> Result<Record> {
@@ -78,13 +75,13 @@ impl JobService {
             Box::pin(tokio::fs::File::from_std(self.model(id).await?))
         } else {
             let (state, ticket) = (self.state.clone(), self.ticket_if_done(id).await?);
-            let bytes = spawn_blocking(move || results::small_result(&state, &ticket, &name));
+            let bytes = spawn_blocking(move || results::render(&state, &ticket, &name));
             Box::pin(std::io::Cursor::new(bytes.await??))
         };
         Ok(ReaderStream::with_capacity(reader, CHUNK_BYTES))
     }
 
-    /// The model's file, once it has been found whole or been rebuilt.
+    /// The model's file. If its checksum is wrong, it is first rebuilt from the last checkpoint.
     pub async fn model(&self, id: &str) -> Result<File> {
         let (state, ticket) = (self.state.clone(), self.ticket_if_done(id).await?);
         let checked = ticket.clone();

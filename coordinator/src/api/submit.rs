@@ -14,7 +14,7 @@ use super::service::JobService;
 use crate::messages::Event;
 use crate::store::state::StateFolder;
 
-/// An upload that is silent for so long is ended, since others wait for it.
+/// An upload that is silent for this long is ended, since others wait for it.
 const UPLOAD_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// An upload is refused and not queued, because it would fill its connection's buffers meanwhile.
@@ -45,6 +45,7 @@ pub(super) async fn submit(
         };
         let length = (file.len() + piece.len()) as u64;
         ensure!(length <= limit, "a file is past the limit of {limit} bytes");
+        // While it is loaded, the file and its decoded content are both in memory.
         check_fits(2 * length, service.memory_bytes, "or more at the coordinator")?;
         file.extend_from_slice(&piece);
     }
@@ -57,6 +58,7 @@ pub(super) async fn submit(
     receipt
 }
 
+/// `files` are the uploaded data and starting model. Either is empty if it was not sent.
 async fn accept(
     service: &JobService,
     request: wire::Submission,
@@ -96,14 +98,11 @@ fn store_inputs(
         state.store(&file)?;
     }
     let has_start = request.start.as_ref().map_or(Ok(true), |hash| state.inputs.has(hash))?;
-    Ok(wire::Receipt {
-        lacks_data: !state.inputs.has(&request.data)?,
-        lacks_start: !has_start,
-        id: String::new(),
-    })
+    let has_data = state.inputs.has(&request.data)?;
+    Ok(wire::Receipt { lacks_data: !has_data, lacks_start: !has_start, id: String::new() })
 }
 
-/// The new tickets count only once the submission is stored, and none of them runs before that.
+/// The new jobs exist only once the submission is stored, and none of them runs before that.
 async fn store_jobs(
     service: &JobService,
     mut submission: Submission,
@@ -113,7 +112,7 @@ async fn store_jobs(
     let (known, earlier) = service.tickets_and_submissions().await?;
     StateFolder::make_latest(&mut submission, &mut tickets, &known, &earlier)?;
     let is_known = |ticket: &Ticket| known.iter().any(|old| old.id == ticket.id);
-    let (again, new): (Vec<_>, Vec<_>) = tickets.into_iter().partition(is_known);
+    let (resubmitted, new): (Vec<_>, Vec<_>) = tickets.into_iter().partition(is_known);
     let mut records = Vec::new();
     for ticket in new {
         records.push(service.on_disk(move |state| state.submit_job(ticket, fresh)).await?);
@@ -124,10 +123,9 @@ async fn store_jobs(
         Ok(Event::Submitted(submission, records))
     };
     service.change(store).await?;
-    for ticket in again {
-        service
-            .change(move |state| Ok(Event::TicketChanged(state.submit_job(ticket, fresh)?.into())))
-            .await?;
+    for ticket in resubmitted {
+        let submit = move |state: &StateFolder| state.submit_job(ticket, fresh);
+        service.change(|state| Ok(Event::TicketChanged(submit(state)?.into()))).await?;
     }
     Ok(())
 }

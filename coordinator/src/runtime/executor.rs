@@ -24,17 +24,17 @@ pub type News = (Arc<Ticket>, Notice);
 pub(crate) struct Executor {
     /// Every change to a job's folder goes through it, so that none overtakes another.
     pub disk: SerialThread,
-    /// The size of the largest state of any job that has been open.
-    pub most_lines: Arc<AtomicUsize>,
+    /// The size of the largest state of any job that has been open. No worker may send more.
+    pub max_lines: Arc<AtomicUsize>,
+    pub memory_bytes: u64,
+    pub handle: Handle,
     source: Arc<JobSource>,
     kernels: Kernels,
-    memory_bytes: u64,
-    handle: Handle,
     tickets: HashMap<RunId, Arc<Ticket>>,
     jobs: HashMap<RunId, OpenJob>,
-    scorer: SerialThread,
+    evaluation_thread: SerialThread,
     /// Evaluation has its own pool, or an update would queue behind it.
-    pool: Arc<ThreadPool>,
+    evaluation_pool: Arc<ThreadPool>,
 }
 
 impl Executor {
@@ -44,17 +44,18 @@ impl Executor {
         memory_bytes: u64,
         handle: Handle,
     ) -> Result<Self> {
+        let pool = ThreadPoolBuilder::new().build().context("cannot start threads")?;
         Ok(Self {
             disk: SerialThread::start("disk")?,
-            most_lines: Arc::default(),
+            max_lines: Arc::default(),
             source: source.into(),
             kernels,
             memory_bytes,
             handle,
             tickets: HashMap::new(),
             jobs: HashMap::new(),
-            scorer: SerialThread::start("evaluate")?,
-            pool: ThreadPoolBuilder::new().build().context("cannot start threads")?.into(),
+            evaluation_thread: SerialThread::start("evaluate")?,
+            evaluation_pool: pool.into(),
         })
     }
 
@@ -64,14 +65,14 @@ impl Executor {
             Effect::Open(ticket) => {
                 let (ticket, memory_bytes) = (Arc::<Ticket>::from(ticket), self.memory_bytes);
                 self.tickets.insert(run, ticket.clone());
-                self.name_suspect();
+                self.record_crash_suspect();
                 self.disk.queue(move || {
                     handle.blocking_send(Input::Opened(run, source.open(&ticket, memory_bytes)));
                 });
             }
             Effect::Evaluate { parameters, with_train } => {
-                let (job, pool) = (self.jobs[&run].job.clone(), self.pool.clone());
-                self.scorer.queue(move || {
+                let (job, pool) = (self.jobs[&run].job.clone(), self.evaluation_pool.clone());
+                self.evaluation_thread.queue(move || {
                     let scores = pool.install(|| score(&job, kernels, &parameters, with_train));
                     handle.blocking_send(Input::Event(Event::Evaluated(run, scores)));
                 });
@@ -79,9 +80,8 @@ impl Executor {
             Effect::Save(checkpoint) => {
                 let (open, ticket) = (self.jobs[&run].clone(), self.tickets[&run].clone());
                 self.disk.queue(move || {
-                    let saved = source
-                        .restore_ticket(&ticket)
-                        .and_then(|()| open.folder.save(&open.job, &checkpoint));
+                    let restored = source.restore_ticket(&ticket);
+                    let saved = restored.and_then(|()| open.folder.save(&open.job, &checkpoint));
                     // The memory and the folder must be free by the time that the run hears of it.
                     drop((checkpoint, open));
                     let saved = saved.map_err(|error| SaveError {
@@ -94,12 +94,11 @@ impl Executor {
             Effect::Announce(notice) => return Some((self.tickets[&run].clone(), notice)),
             Effect::Close(failure) => {
                 let (open, ticket) = (self.jobs.remove(&run), self.tickets.remove(&run));
-                self.name_suspect();
+                self.record_crash_suspect();
                 if let (Some(open), Some(ticket), Some(failure)) = (open, ticket, failure) {
                     self.disk.queue(move || {
-                        let saved = source
-                            .restore_ticket(&ticket)
-                            .and_then(|()| open.folder.save_failure(failure));
+                        let restored = source.restore_ticket(&ticket);
+                        let saved = restored.and_then(|()| open.folder.save_failure(failure));
                         saved.unwrap_or_else(|error| warn!("{error:#}"));
                     });
                 }
@@ -112,7 +111,7 @@ impl Executor {
     pub fn opened(&mut self, run: RunId, result: Result<(OpenJob, Checkpoint)>) -> Event {
         let result = result.map_err(|error| format!("{error:#}")).map(|(open, checkpoint)| {
             let job = open.job.clone();
-            self.most_lines.fetch_max(job.plan.state_lines(), Ordering::Relaxed);
+            self.max_lines.fetch_max(job.plan.state_lines(), Ordering::Relaxed);
             self.jobs.insert(run, open);
             (job, checkpoint)
         });
@@ -127,10 +126,10 @@ impl Executor {
     }
 
     /// Of the open jobs, the one that needs the most memory is the likeliest cause of a crash.
-    fn name_suspect(&self) {
+    fn record_crash_suspect(&self) {
         if let JobSource::Stored(state) = &*self.source {
-            let largest =
-                self.tickets.iter().max_by_key(|&(run, job)| (job.memory.at_coordinator(1), run));
+            let open = self.tickets.iter();
+            let largest = open.max_by_key(|&(run, job)| (job.memory.at_coordinator(1), run));
             let (state, suspect) = (state.clone(), largest.map(|(_, job)| job.id.clone()));
             self.disk.queue(move || state.crashes.set_suspect(suspect.as_deref()));
         }

@@ -1,4 +1,4 @@
-//! The way to the driver, for every other task and thread.
+//! How every other task and thread sends input to the driver.
 
 use anyhow::Result;
 use futures::future::BoxFuture;
@@ -16,7 +16,7 @@ use crate::time::Time;
 
 pub(crate) const QUEUE_LENGTH: usize = 256;
 
-/// The way to a running coordinator.
+/// Sends requests to a running coordinator.
 #[derive(Clone)]
 pub struct Handle(mpsc::Sender<Input>);
 
@@ -25,7 +25,8 @@ pub struct Handle(mpsc::Sender<Input>);
 #[error("the coordinator is stopping")]
 pub(crate) struct Stopping;
 
-/// What the driver is sent. Some events come with something that only the driver keeps.
+/// What the driver is sent. `Join`, `Shared` and `Opened` each bring something that the scheduler
+/// must not know of, such as a channel. The driver keeps that, and passes the rest on as an event.
 pub(crate) enum Input {
     Event(Event),
     Join(WorkerId, Profile, mpsc::Sender<Outgoing>),

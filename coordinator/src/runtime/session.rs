@@ -1,5 +1,6 @@
 //! One worker's stream: the greeting, and then the passing of reports and orders.
 
+use std::convert::Infallible;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
@@ -11,10 +12,12 @@ use lockstep_common::limits;
 use lockstep_proto::wire::{self, order, report};
 use lockstep_proto::{Inbox, Offer, Transport, describe, printable};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
+use tokio::time::timeout;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Code, Status, Streaming};
 use tracing::warn;
 
+use super::executor::Executor;
 use super::handle::{Handle, Input, Outgoing};
 use super::offload::offload;
 use crate::messages::Event;
@@ -31,7 +34,7 @@ pub(crate) struct Sessions {
     handle: Handle,
     own_hello: wire::Hello,
     shared_memory: Option<PathBuf>,
-    most_lines: Arc<AtomicUsize>,
+    max_lines: Arc<AtomicUsize>,
     /// A permit for each worker that may be connected.
     permits: Arc<Semaphore>,
     next_id: AtomicU64,
@@ -41,7 +44,7 @@ struct Session {
     id: WorkerId,
     handle: Handle,
     reports: Streaming<wire::Report>,
-    most_lines: Arc<AtomicUsize>,
+    max_lines: Arc<AtomicUsize>,
     /// The offers that the worker has yet to answer. Closed once it has declined one.
     offers: mpsc::Receiver<Offer>,
     _permit: OwnedSemaphorePermit,
@@ -58,24 +61,13 @@ struct Offerer {
 }
 
 impl Sessions {
-    /// No worker may send a tensor of more than `most_lines`.
-    pub fn new(
-        most_lines: Arc<AtomicUsize>,
-        handle: Handle,
-        own_hello: wire::Hello,
-        shared_memory: Option<PathBuf>,
-    ) -> Self {
-        Self {
-            handle,
-            own_hello,
-            shared_memory,
-            most_lines,
-            permits: Arc::new(Semaphore::new(limits::WORKERS)),
-            next_id: AtomicU64::new(0),
-        }
+    pub fn new(executor: &Executor, hello: wire::Hello, shared_memory: Option<PathBuf>) -> Self {
+        let (handle, max_lines) = (executor.handle.clone(), executor.max_lines.clone());
+        let (permits, next_id) = (Semaphore::new(limits::WORKERS).into(), AtomicU64::new(0));
+        Self { handle, own_hello: hello, shared_memory, max_lines, permits, next_id }
     }
 
-    /// Admits a worker and returns its orders. It is dropped as soon as `revoked` completes.
+    /// Admits a worker and returns its orders. It is disconnected as soon as `revoked` completes.
     pub async fn open(
         &self,
         mut reports: Streaming<wire::Report>,
@@ -98,15 +90,15 @@ impl Sessions {
         let (orders, queue) = mpsc::channel(ORDERS_QUEUED);
         let (offering, offers) = mpsc::channel(ORDERS_QUEUED);
         let offerer = Offerer { id, handle: handle.clone(), folder, offers: offering };
-        let most_lines = self.most_lines.clone();
-        let session = Session { id, handle, reports, most_lines, offers, _permit: permit };
+        let max_lines = self.max_lines.clone();
+        let session = Session { id, handle, reports, max_lines, offers, _permit: permit };
         tokio::spawn(session.run(profile, orders, revoked));
 
         let frames = move |outgoing| match outgoing {
-            Outgoing::Order(kind, payload) => payload
-                .map(|payload| stream::iter(payload.into_orders(kind).map(Ok)))
-                .flatten_stream()
-                .boxed(),
+            Outgoing::Order(kind, payload) => {
+                let chunks = payload.map(|payload| stream::iter(payload.into_orders(kind)));
+                chunks.flatten_stream().map(Ok).boxed()
+            }
             Outgoing::OfferSharedMemory(lines) => {
                 stream::once(offerer.clone().offer(lines)).flat_map(stream::iter).map(Ok).boxed()
             }
@@ -156,7 +148,7 @@ impl Offerer {
 
 impl Session {
     async fn run(mut self, profile: Profile, orders: Orders, revoked: impl Future<Output = ()>) {
-        // Only the driver keeps the queue open, so that it can end the stream by letting go.
+        // Only the driver holds the sender, so that it can end the stream by dropping it.
         let weak_orders = orders.downgrade();
         let status = tokio::select! {
             Err(status) = self.relay(profile, orders) => status,
@@ -173,16 +165,13 @@ impl Session {
         self.handle.tell(Event::Disconnected(self.id, reason)).await;
     }
 
-    async fn relay(
-        &mut self,
-        profile: Profile,
-        orders: Orders,
-    ) -> Result<std::convert::Infallible, Status> {
-        self.handle.send(Input::Join(self.id, profile, orders)).await;
-        let mut inbox = Inbox::default();
+    /// Passes the worker's reports on to the driver, until the stream fails or ends.
+    async fn relay(&mut self, profile: Profile, orders: Orders) -> Result<Infallible, Status> {
+        let (id, mut inbox) = (self.id, Inbox::default());
+        self.handle.send(Input::Join(id, profile, orders)).await;
         while let Some(report) = self.reports.message().await.map_err(refuse_oversized)? {
-            let most_lines = self.most_lines.load(Ordering::Relaxed);
-            let received = inbox.receive(report.kind, report.chunk, most_lines);
+            let max_lines = self.max_lines.load(Ordering::Relaxed);
+            let received = inbox.receive(report.kind, report.chunk, max_lines);
             let refuse = |error: anyhow::Error| Status::failed_precondition(error.to_string());
             match received.map_err(refuse)? {
                 None => {}
@@ -192,23 +181,21 @@ impl Session {
                     if accepted {
                         let outbox;
                         (outbox, inbox) = offer.into_ends();
-                        self.handle.send(Input::Shared(self.id, outbox)).await;
+                        self.handle.send(Input::Shared(id, outbox)).await;
                     } else {
                         self.offers.close();
-                        self.handle.tell(Event::TransportChanged(self.id, Transport::Grpc)).await;
+                        self.handle.tell(Event::TransportChanged(id, Transport::Grpc)).await;
                     }
                 }
                 Some((kind @ report::Kind::Snapshot(_), mut state)) => {
-                    // The state is kept, so it is copied out of shared memory to make room for the next.
+                    // The job keeps this state, so copy it out and free its shared memory.
                     let copy = offload(state.len(), move || {
                         state.make_mut();
                         state
                     });
-                    self.handle.tell(Event::Report(self.id, kind, copy.await)).await;
+                    self.handle.tell(Event::Report(id, kind, copy.await)).await;
                 }
-                Some((kind, tensor)) => {
-                    self.handle.tell(Event::Report(self.id, kind, tensor)).await;
-                }
+                Some((kind, values)) => self.handle.tell(Event::Report(id, kind, values)).await,
             }
         }
         Err(Status::unavailable("its connection closed"))
@@ -217,11 +204,11 @@ impl Session {
 
 async fn greeting(reports: &mut Streaming<wire::Report>) -> Result<report::Kind, Status> {
     let silent = || Status::unavailable("no greeting came");
-    let report =
-        tokio::time::timeout(GREETING_TIMEOUT, reports.message()).await.map_err(|_| silent())?;
+    let report = timeout(GREETING_TIMEOUT, reports.message()).await.map_err(|_| silent())?;
     report.map_err(refuse_oversized)?.and_then(|report| report.kind).ok_or_else(silent)
 }
 
+/// Makes a message that is too large a refusal, so that the worker does not try again.
 fn refuse_oversized(status: Status) -> Status {
     match status.code() {
         Code::OutOfRange => Status::failed_precondition(status.message()),

@@ -11,8 +11,8 @@ use crate::record::Checkpoint;
 use crate::store::job::JobFolder;
 use crate::store::state::StateFolder;
 
-/// A job that has crashed the coordinator so often is opened again only when a user asks.
-const MOST_CRASHES: u32 = 2;
+/// A job that has crashed the coordinator this often is opened again only when a user asks.
+const MAX_CRASHES: u32 = 2;
 
 pub enum JobSource {
     Stored(Arc<StateFolder>),
@@ -24,14 +24,14 @@ pub enum JobSource {
 pub struct OpenJob {
     pub job: Arc<Job>,
     pub folder: Arc<JobFolder>,
-    /// While they are in memory, other jobs on the same data share them.
+    /// Kept so that other jobs on the same data can share it.
     _inputs: Inputs,
 }
 
 impl JobSource {
     pub fn open(&self, ticket: &Ticket, memory_bytes: u64) -> Result<(OpenJob, Checkpoint)> {
         ensure!(
-            ticket.crashes < MOST_CRASHES,
+            ticket.crashes < MAX_CRASHES,
             "the coordinator has crashed twice with this job open, probably for lack of memory; \
              `lockstep resume` tries it again"
         );
@@ -41,10 +41,7 @@ impl JobSource {
         check(ticket.memory)?;
         self.restore_ticket(ticket)?;
         let (inputs, folder) = match self {
-            Self::Stored(state) => (
-                state.load_inputs(ticket)?,
-                JobFolder::open(&state.job_path(&ticket.id), ticket, false)?.into(),
-            ),
+            Self::Stored(state) => (state.load_inputs(ticket)?, state.open_job(ticket)?.into()),
             Self::Given(inputs, folders) => (inputs.clone(), folders[&ticket.id].clone()),
         };
         let job = Arc::new(ticket.job(&inputs)?);

@@ -31,8 +31,8 @@ pub(super) struct Header {
 pub enum Unusable {
     /// An earlier checkpoint may stand in for it.
     Damaged,
-    /// It is whole, so it must be neither skipped nor replaced.
-    Foreign(String),
+    /// It is whole but another job's or release's, so it must be neither skipped nor replaced.
+    Incompatible(String),
 }
 
 pub fn encode(job: &Job, Checkpoint { state, history }: &Checkpoint) -> Vec<u8> {
@@ -58,26 +58,25 @@ pub fn decode(job: &Job, bytes: &[u8]) -> Result<Checkpoint, Unusable> {
     if Sha256::digest(content)[..] != hash[..] {
         return Err(Unusable::Damaged);
     }
-    let foreign = |reason: &str| Unusable::Foreign(reason.to_owned());
+    let incompatible = |reason: &str| Unusable::Incompatible(reason.to_owned());
     let mut parts = content.splitn(3, |&byte| byte == b'\n');
     let [first_line, header, floats] = [(); 3].map(|()| parts.next().unwrap_or_default());
     if first_line != FIRST_LINE.as_bytes() {
-        return Err(foreign("it has the format of a later release"));
+        return Err(incompatible("it has the format of a later release"));
     }
     let Header { job: id, arithmetic, step, epoch_loss, epoch_samples, history } =
         serde_json::from_slice(header).map_err(|_| Unusable::Damaged)?;
     if id != job.id {
-        return Err(foreign("it belongs to another job"));
+        return Err(incompatible("it belongs to another job"));
     }
     if arithmetic != ARITHMETIC_VERSION {
-        return Err(foreign("it was trained by a release that computes other bits"));
+        return Err(incompatible("it was trained by a release that computes other bits"));
     }
 
     let network = &job.plan.network;
     let buffers = floats.chunks_exact(network.parameters() * size_of::<f32>());
     let values = buffers.flat_map(|bytes| network.pack(&bytemuck::pod_collect_to_vec(bytes)));
-    let state =
-        State { step, epoch_loss, epoch_samples, values: values.collect::<Vec<_>>().into() };
+    let state = State { step, epoch_loss, epoch_samples, values: Vec::from_iter(values).into() };
     state.check(&job.plan).map_err(|_| Unusable::Damaged)?;
     Ok(Checkpoint { state, history })
 }

@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
-/// The count of kills for lack of memory so far, and the open job that needs the most.
+/// Holds the kernel's count of out-of-memory kills, and the open job that needs the most memory.
 const SUSPECT: &str = ".suspect";
 /// Empty, unless the process has aborted.
 const ABORTED: &str = ".aborted";
@@ -23,12 +23,12 @@ impl CrashLog {
         Self { folder: state_folder.to_owned() }
     }
 
-    /// The suspect of the last coordinator, if that crashed. Each crash is reported once.
+    /// If the last coordinator crashed, the job that it had recorded. Each crash is reported once.
     pub fn take_culprit(&self) -> Option<String> {
         self.take_culprit_at(out_of_memory_kills())
     }
 
-    /// Without room for this note the job still runs, and a crash only goes uncounted.
+    /// Records the job to blame for a crash. If that fails, a crash only goes uncounted.
     pub fn set_suspect(&self, job: Option<&str>) {
         let line = job.map(|job| format!("{} {job}", out_of_memory_kills()));
         let _ = std::fs::write(self.folder.join(SUSPECT), line.unwrap_or_default());

@@ -17,7 +17,7 @@ const KEY_FILE: &str = "key.pem";
 const TOKEN_FILE: &str = "token";
 
 /// How soon a running coordinator notices that its token was rotated.
-const ROTATION_CHECK: Duration = Duration::from_millis(500);
+const ROTATION_POLL_INTERVAL: Duration = Duration::from_millis(500);
 
 pub struct Credentials {
     key_pem: String,
@@ -42,7 +42,7 @@ impl Credentials {
         Ok(Self { key_pem: key.serialize_pem(), token, token_file: None, published_file: None })
     }
 
-    /// Those of a state folder, which are made if it has none.
+    /// Reads a state folder's credentials, after making them if it has none.
     pub fn open(state: &Path) -> Result<Self> {
         let folder = state.join(FOLDER);
         let (key_file, token_file) = (folder.join(KEY_FILE), folder.join(TOKEN_FILE));
@@ -71,7 +71,7 @@ impl Credentials {
             token = with_new_secret(token.certificate_der())?;
             write_token(&file, &token)?;
             // So that the new token works, and the old one does not, once this returns.
-            std::thread::sleep(2 * ROTATION_CHECK);
+            std::thread::sleep(2 * ROTATION_POLL_INTERVAL);
         }
         Ok(token)
     }
@@ -89,13 +89,13 @@ impl Credentials {
             "{} exists already, and holds no token; name another file",
             file.display()
         );
-        copy_token(&file, &self.token)?;
+        write_token(&file, &self.token)?;
         self.published_file = Some(file);
         Ok(())
     }
 
-    /// The TLS identity, and the token that is valid at any time.
-    pub(crate) fn into_service(self) -> (Identity, watch::Receiver<Token>) {
+    /// The receiver follows the token as it is rotated.
+    pub(crate) fn into_identity_and_token(self) -> (Identity, watch::Receiver<Token>) {
         let identity = Identity::from_pem(self.token.certificate_pem(), self.key_pem);
         let (current, watched) = watch::channel(self.token);
         if let Some(file) = self.token_file {
@@ -111,10 +111,10 @@ async fn follow_rotations(
     current: watch::Sender<Token>,
 ) {
     loop {
-        tokio::time::sleep(ROTATION_CHECK).await;
+        tokio::time::sleep(ROTATION_POLL_INTERVAL).await;
         if let Some(token) = Token::read(&file).ok().filter(|token| *token != *current.borrow()) {
-            // First, so that the local workers find the new token when they are dropped.
-            if let Some(Err(error)) = published.as_ref().map(|file| copy_token(file, &token)) {
+            // Publish it first, so that local workers find it when they are disconnected.
+            if let Some(Err(error)) = published.as_ref().map(|file| write_token(file, &token)) {
                 warn!("{error:#}");
             }
             info!("the token has been rotated; the old one is revoked");
@@ -129,15 +129,11 @@ fn with_new_secret(certificate_der: &[u8]) -> Result<Token> {
     Ok(Token::new(secret, certificate_der.to_vec()))
 }
 
-/// Leaves a file that has the token already: a restart must not need room on the disk, and a
+/// Leaves a file alone if it has the token: a restart must not need room on the disk, and a
 /// mounted Secret cannot be written.
-fn copy_token(file: &Path, token: &Token) -> Result<()> {
+fn write_token(file: &Path, token: &Token) -> Result<()> {
     if Token::read(file).is_ok_and(|found| found == *token) {
         return Ok(());
     }
-    write_token(file, token)
-}
-
-fn write_token(file: &Path, token: &Token) -> Result<()> {
     files::write(file, format!("{}\n", token.reveal()).as_bytes(), Access::Owner)
 }

@@ -12,20 +12,20 @@ use lockstep_jobs::{DATA_FILE_BYTES, InputFile, Inputs, decode_data};
 
 pub(crate) struct InputFolder {
     path: PathBuf,
-    memory: Mutex<Memory>,
+    cache: Mutex<Cache>,
 }
 
 #[derive(Default)]
-struct Memory {
+struct Cache {
     in_use: HashMap<String, Weak<Data>>,
-    /// The next job is likely to want it too.
+    /// The data that was loaded last. It is kept, since the next job is likely to want it too.
     last: Option<(String, Arc<Data>)>,
 }
 
 impl InputFolder {
     pub fn open(path: PathBuf) -> Self {
         files::remove_unfinished(&path);
-        Self { path, memory: Mutex::default() }
+        Self { path, cache: Mutex::default() }
     }
 
     pub fn has(&self, hash: &str) -> Result<bool> {
@@ -40,26 +40,26 @@ impl InputFolder {
         Ok(())
     }
 
-    /// Jobs on the same data get the same memory.
+    /// Jobs on the same data share one copy of it.
     pub fn load(&self, data: &str, start: Option<&str>) -> Result<Inputs> {
         let start = start.map(|hash| Model::decode(&self.read(hash)?)).transpose()?;
-        let mut memory = self.memory.lock().expect("nothing panics while it holds the memory");
-        let loaded = match memory.in_use.get(data).and_then(Weak::upgrade) {
+        let mut cache = self.cache.lock().expect("nothing panics while it holds the cache");
+        let loaded = match cache.in_use.get(data).and_then(Weak::upgrade) {
             Some(loaded) => loaded,
             None => {
-                memory.last = None;
+                cache.last = None;
                 Arc::new(decode_data(&self.read(data)?).context("the data is not usable")?)
             }
         };
-        memory.in_use.retain(|_, data| data.strong_count() > 0);
-        memory.in_use.insert(data.to_owned(), Arc::downgrade(&loaded));
-        memory.last = Some((data.to_owned(), loaded.clone()));
+        cache.in_use.retain(|_, data| data.strong_count() > 0);
+        cache.in_use.insert(data.to_owned(), Arc::downgrade(&loaded));
+        cache.last = Some((data.to_owned(), loaded.clone()));
         Ok(Inputs { data: loaded, start })
     }
 
     pub fn keep_only(&self, used: &BTreeSet<String>) -> Result<()> {
-        let mut memory = self.memory.lock().expect("nothing panics while it holds the memory");
-        memory.last.take_if(|(hash, _)| !used.contains(hash));
+        let mut cache = self.cache.lock().expect("nothing panics while it holds the cache");
+        cache.last.take_if(|(hash, _)| !used.contains(hash));
         let unused = files::list(&self.path)?.into_iter().filter(|name| !used.contains(name));
         unused.filter_map(|name| self.file(&name).ok()).try_for_each(|path| files::remove(&path))
     }
@@ -68,8 +68,8 @@ impl InputFolder {
         let advice = "submit the job again, which sends it anew";
         let missing = || format!("an input of the job is not stored; {advice}");
         let path = self.file(hash).with_context(missing)?;
-        let file =
-            InputFile::new(files::read_if_exists(&path, DATA_FILE_BYTES)?.with_context(missing)?);
+        let bytes = files::read_if_exists(&path, DATA_FILE_BYTES)?.with_context(missing)?;
+        let file = InputFile::new(bytes);
         if file.hash != hash {
             let _ = std::fs::remove_file(&path);
             bail!("{} was damaged; {advice}", path.display());

@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 
 use anyhow::{Context, Result, bail, ensure};
+use itertools::Itertools;
 use lockstep_common::{Job, limits};
 use lockstep_files::{self as files, Access};
 use lockstep_jobs::{CURVES, EPOCHS, MODEL, RECIPE, Ticket, sha256};
@@ -28,8 +29,8 @@ const ALL_FILES: [&str; 8] =
 /// The newest, and one to fall back on.
 const CHECKPOINTS_KEPT: usize = 2;
 
-/// Only one process can have it open. It never replaces a file of another content, but moves that
-/// to a folder inside it.
+/// Only one process can have it open. It never overwrites a file that has other content, but first
+/// moves that file to a subfolder.
 pub struct JobFolder {
     path: PathBuf,
     id: String,
@@ -42,7 +43,7 @@ pub struct JobFolder {
 pub(super) struct StoredOutcome {
     #[serde(flatten)]
     pub progress: Progress,
-    /// Of the whole file, since the fingerprint leaves out the classes and the functions.
+    /// The checksum of the model's file. The fingerprint covers only its parameters.
     pub model_sha256: Option<String>,
 }
 
@@ -89,14 +90,12 @@ impl JobFolder {
         Ok(checkpoint)
     }
 
-    /// A checkpoint that cannot be read is an error and no damage, since it may well be whole.
+    /// A damaged checkpoint is skipped. One that cannot be read is an error, since it may be whole.
     pub(super) fn newest_checkpoint(&self, job: &Job) -> Result<Option<Checkpoint>> {
         for path in checkpoints(&self.path)? {
-            let is_too_long =
-                path.metadata().is_ok_and(|file| file.len() > limits::CHECKPOINT_BYTES);
-            let decoded = match is_too_long {
-                true => Err(Unusable::Damaged),
-                false => checkpoint::decode(job, &files::read(&path, limits::CHECKPOINT_BYTES)?),
+            let decoded = match path.metadata() {
+                Ok(file) if file.len() > limits::CHECKPOINT_BYTES => Err(Unusable::Damaged),
+                _ => checkpoint::decode(job, &files::read(&path, limits::CHECKPOINT_BYTES)?),
             };
             match decoded {
                 Ok(checkpoint) => return Ok(Some(checkpoint)),
@@ -105,7 +104,7 @@ impl JobFolder {
                     // It must not count as one of those that are kept.
                     let _ = std::fs::rename(&path, path.with_file_name("damaged"));
                 }
-                Err(Unusable::Foreign(reason)) => bail!(
+                Err(Unusable::Incompatible(reason)) => bail!(
                     "cannot resume from {}: {reason}; move that folder away to start anew",
                     path.display()
                 ),
@@ -140,31 +139,27 @@ impl JobFolder {
         self.write_outcome(&StoredOutcome { progress, model_sha256: None })
     }
 
-    /// Makes the folder this job's, and writes those of its first files that are missing.
+    /// Makes the folder this job's, and writes its id and its recipe if they are missing.
     fn claim(&self, fresh: bool) -> Result<()> {
         let path = &self.path;
         if !Self::belongs_to(path, &self.id)? {
-            let has_results = self.model().exists() || !checkpoints(path)?.is_empty();
+            let has_checkpoints = !checkpoints(path)?.is_empty();
             ensure!(
-                fresh || !has_results,
+                fresh || !(has_checkpoints || self.model().exists()),
                 FolderTaken(format!(
                     "{} holds the results of a different run; name another folder, or pass \
                      --fresh to move them to a folder inside it",
                     path.display()
                 ))
             );
-            // A folder of that name without a checkpoint in it is the user's own, and can be shared.
-            let has_checkpoints = !checkpoints(path)?.is_empty();
+            // A `checkpoints` folder that has none of ours is the user's own, so it stays.
             let mut names = ALL_FILES.to_vec();
             names.retain(|&name| name != CHECKPOINTS || has_checkpoints);
             self.set_aside(&names)?;
         } else if fresh && (self.model().exists() || is_done(path)) {
             self.set_aside(&ALL_FILES)?;
         }
-        let id = format!("{}\n", self.id);
-        if !files::holds(&path.join(JOB_ID), id.as_bytes())? {
-            files::write(&path.join(JOB_ID), id.as_bytes(), Access::Usual)?;
-        }
+        files::write_if_changed(&path.join(JOB_ID), format!("{}\n", self.id).as_bytes())?;
         if !path.join(RECIPE).exists() {
             files::write(&path.join(RECIPE), self.recipe.as_bytes(), Access::Usual)?;
         }
@@ -188,7 +183,7 @@ impl JobFolder {
             true => Ok(()),
             false => files::write(&path, &checkpoint::encode(job, checkpoint), Access::Usual),
         };
-        // On a full disk the spare one makes room for the next try.
+        // If the disk is full, removing the older checkpoint makes room for the next try.
         let kept = if written.is_ok() { CHECKPOINTS_KEPT } else { 1 };
         checkpoints(&self.path)?.iter().skip(kept).try_for_each(|old| files::remove(old))?;
         written
@@ -254,8 +249,6 @@ fn newest_header(folder: &Path) -> Result<Option<Header>> {
 fn checkpoints(folder: &Path) -> Result<Vec<PathBuf>> {
     let folder = folder.join(CHECKPOINTS);
     let step = |name: &String| name.strip_prefix("step-")?.parse::<u64>().ok();
-    let mut names = files::list(&folder)?;
-    names.retain(|name| step(name).is_some());
-    names.sort_by_key(step);
-    Ok(names.iter().rev().map(|name| folder.join(name)).collect())
+    let names = files::list(&folder)?.into_iter().filter(|name| step(name).is_some());
+    Ok(names.sorted_by_key(step).rev().map(|name| folder.join(name)).collect())
 }

@@ -6,13 +6,13 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail};
 use same_file::Handle;
 
-/// The system drops it with the process, however that ends.
+/// The operating system releases it when the process ends, even by a crash.
 pub(super) struct Lock {
     path: PathBuf,
     file: Handle,
 }
 
-/// Another run has the folder, so trying again is of no use.
+/// The folder belongs to another job or process, or is gone, so trying again would fail too.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
 pub(crate) struct FolderTaken(pub String);

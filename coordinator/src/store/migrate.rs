@@ -21,7 +21,7 @@ use super::sealed::{self, JSON_BYTES};
 const TICKET_V1: &str = "ticket.v1.json";
 const SWEEPS_IN_A_TICKET: usize = 8;
 /// Enough for every order of eight jobs.
-const MOST_GUESSES: usize = 50_000;
+const MAX_GUESSES: usize = 50_000;
 
 #[derive(Deserialize)]
 struct TicketV1 {
@@ -77,8 +77,9 @@ fn submissions(old: &[TicketV1]) -> Vec<Submission> {
     alone.chain(named).chain(ids.into_iter().map(|id| sweep(id, old))).collect()
 }
 
-/// A sweep's jobs are *placed* if it was their last submission, *moved* if they were submitted again
-/// later, and *lookalikes* if they may have been in it and have since been in eight other sweeps.
+/// Rebuilds a sweep. Its jobs are *placed* if it was their last submission, so that their place is
+/// known, and *moved* if they were submitted again later. *Lookalikes* are jobs that may have been
+/// in it, but have since been in eight other sweeps and no longer name it.
 fn sweep(id: &str, old: &[TicketV1]) -> Submission {
     let member = |job: &TicketV1| {
         let point = job.sweeps.iter().find(|point| point.sweep == id)?;
@@ -116,8 +117,8 @@ fn sweep(id: &str, old: &[TicketV1]) -> Submission {
     let any_order =
         (moved.len()..=unplaced.len()).flat_map(|count| unplaced.iter().permutations(count));
     let guesses = std::iter::once(by_value.collect())
-        .chain(with_lookalikes.take(MOST_GUESSES))
-        .chain(any_order.take(MOST_GUESSES));
+        .chain(with_lookalikes.take(MAX_GUESSES))
+        .chain(any_order.take(MAX_GUESSES));
     let found = guesses.map(with_placed).find(|jobs| Submission::sweep_id(jobs) == id);
     Submission {
         id: id.to_owned(),

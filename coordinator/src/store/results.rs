@@ -5,16 +5,17 @@ use std::io::Seek;
 
 use anyhow::{Context, Result, bail, ensure};
 use lockstep_common::Model;
+use lockstep_files as files;
 use lockstep_jobs::{CURVES, EPOCHS, MODEL, RECIPE, RESULTS, Ticket};
 use sha2::{Digest, Sha256};
 
 use super::curves;
-use super::job::{self, JobFolder, StoredOutcome};
+use super::job::{self, StoredOutcome};
 use super::state::StateFolder;
 use crate::record::Outcome;
 
-/// Any result but the model. They are made from the ticket and the outcome, which have checksums.
-pub(crate) fn small_result(state: &StateFolder, ticket: &Ticket, name: &str) -> Result<Vec<u8>> {
+/// Makes any result but the model anew from the ticket and the outcome, which have checksums.
+pub(crate) fn render(state: &StateFolder, ticket: &Ticket, name: &str) -> Result<Vec<u8>> {
     let history = || outcome(state, ticket).map(|stored| stored.progress.history);
     match name {
         RECIPE => Ok(ticket.recipe.clone().into()),
@@ -33,10 +34,7 @@ pub(crate) fn open_model(state: &StateFolder, ticket: &Ticket) -> Result<Option<
         file.rewind()?;
         Ok((expected.model_sha256 == Some(format!("{:x}", hasher.finalize()))).then_some(file))
     };
-    match open() {
-        Err::<_, std::io::Error>(error) if error.kind() == std::io::ErrorKind::NotFound => Ok(None),
-        result => result.with_context(|| format!("cannot read {}", path.display())),
-    }
+    Ok(files::if_exists(open(), "read", &path)?.flatten())
 }
 
 /// Writes the model's file again from the job's final checkpoint, and opens it.
@@ -51,7 +49,7 @@ pub(crate) fn rebuild_model(state: &StateFolder, ticket: &Ticket) -> Result<File
     };
     let rebuild = || {
         let job = ticket.job(&state.load_inputs(ticket)?)?;
-        let folder = JobFolder::open(&path, ticket, false)?;
+        let folder = state.open_job(ticket)?;
         let last = folder.newest_checkpoint(&job)?;
         let last = last.filter(|last| has_fingerprint(&job.model(&last.state)));
         folder.save(&job, &last.context("its final checkpoint is missing or damaged")?)

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use lockstep_files::{self as files, Access};
+use lockstep_files as files;
 use lockstep_jobs::sha256;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -24,11 +24,10 @@ struct Sealed<'a> {
     content: &'a RawValue,
 }
 
-/// A file that holds the value already is left alone, so that a restart needs no room on the disk.
 pub(super) fn write(path: &Path, value: &impl Serialize) -> Result<()> {
     let content = serde_json::value::to_raw_value(value)?;
     let bytes = serde_json::to_vec(&Sealed { sha256: sha256(content.get()), content: &content })?;
-    if files::holds(path, &bytes)? { Ok(()) } else { files::write(path, &bytes, Access::Usual) }
+    files::write_if_changed(path, &bytes)
 }
 
 /// `None` if there is no such file.

@@ -1,11 +1,12 @@
 //! A coordinator's state folder: its credentials, its submissions, their jobs and their inputs.
 //!
-//! A job counts only once a submission lists it. Tickets are written first and the submission last,
+//! A job exists only once a submission lists it. Tickets are written first and the submission last,
 //! so a crash leaves all of a sweep or none of it.
 
 use std::collections::{BTreeSet, HashSet};
 use std::fs::File;
 use std::path::{Path, PathBuf};
+use std::slice;
 
 use anyhow::{Context, Result, ensure};
 use lockstep_common::limits;
@@ -27,9 +28,9 @@ const JOBS: &str = "jobs";
 const SUBMISSIONS: &str = "submissions";
 /// In a job's folder. The name carries the format's version.
 const TICKET: &str = "ticket.v2.json";
-/// After a submission's id.
+/// A submission's file is named by its id and this.
 const SUBMISSION_SUFFIX: &str = ".v1.json";
-/// What a job's folder is renamed to, so that a crash cannot leave half a job.
+/// A job's folder is renamed to this before it is deleted, so that a crash cannot leave half a job.
 const REMOVED: &str = ".removed";
 
 /// Only one process can have it open.
@@ -68,7 +69,7 @@ impl StateFolder {
         !self.path.join(JOBS).exists()
     }
 
-    /// Its credentials and inputs go with the folder, so a coordinator cannot go on without it.
+    /// A coordinator cannot go on without the folder, which holds its credentials and inputs.
     pub fn check_exists(&self) -> Result<()> {
         let path = self.path.display();
         let is_lost = self.lock.is_lost();
@@ -100,23 +101,23 @@ impl StateFolder {
             if last.id == named.id && !(fresh && record.state() == JobState::Done) {
                 return self.write_ticket(&Ticket { settings, ..last.clone() });
             }
-            let (id, desired) =
-                (&last.id, if record.should_run() { DesiredState::Pause } else { last.desired });
+            let (id, mut desired) = (&last.id, last.desired);
             if record.should_run() {
+                desired = DesiredState::Pause;
                 info!("job {id} is paused, since another is named; `lockstep resume` resumes it");
             }
             self.write_ticket(&Ticket { is_named_at_start: false, desired, ..last.clone() })?;
         }
-        let mut named =
-            [Ticket { settings, is_named_at_start: true, desired: DesiredState::Run, ..named }];
-        let mut submission = Submission::of_one(&named[0]);
-        Self::make_latest(&mut submission, &mut named, &tickets, &submissions)?;
-        // If this is cut short, the next start must not take the job for one that it has named.
+        let desired = DesiredState::Run;
+        let mut named = Ticket { settings, is_named_at_start: true, desired, ..named };
+        let mut submission = Submission::of_one(&named);
+        Self::make_latest(&mut submission, slice::from_mut(&mut named), &tickets, &submissions)?;
+        // The ticket comes last, so that after a crash the next start submits the job again.
         self.write_submission(&submission)?;
-        self.submit_job(named[0].clone(), fresh).map(drop)
+        self.submit_job(named, fresh).map(drop)
     }
 
-    /// The jobs that count, and the submissions. What cannot be read is left out, with a warning.
+    /// Reads the tickets and the submissions. What cannot be read is left out, with a warning.
     pub(crate) fn load(&self) -> Result<(Vec<Ticket>, Vec<Submission>)> {
         let (mut submissions, mut are_all_read) = (Vec::new(), true);
         for name in files::list(&self.path.join(SUBMISSIONS))? {
@@ -141,7 +142,7 @@ impl StateFolder {
                     let _ = std::fs::remove_dir(self.job_path(&id));
                 }
                 Ok(Some(ticket)) if listed.contains(&id) => tickets.push(ticket),
-                // Its submission is lost, and its work must not be.
+                // Its submission is lost, so it gets a new one and keeps its work.
                 Ok(Some(ticket)) if !are_all_read || self.job_path(&id).join(JOB_ID).exists() => {
                     submissions.push(Submission::of_one(&ticket));
                     tickets.push(ticket);
@@ -151,6 +152,10 @@ impl StateFolder {
             }
         }
         Ok((tickets, submissions))
+    }
+
+    pub(crate) fn open_job(&self, ticket: &Ticket) -> Result<JobFolder> {
+        JobFolder::open(&self.job_path(&ticket.id), ticket, false)
     }
 
     pub(crate) fn load_inputs(&self, ticket: &Ticket) -> Result<Inputs> {
@@ -166,7 +171,7 @@ impl StateFolder {
         job::progress(&self.job_path(id))
     }
 
-    /// Gives a submission and its tickets the next number, unless there is no room for them.
+    /// Gives a submission and its tickets the next number. Fails past the limit of jobs or sweeps.
     pub(crate) fn make_latest(
         submission: &mut Submission,
         tickets: &mut [Ticket],
@@ -185,14 +190,9 @@ impl StateFolder {
         let others = earlier.iter().filter(|other| other.is_sweep() && other.id != submission.id);
         let sweeps = if submission.is_sweep() { others.count() + 1 } else { 0 };
         let limit = limits::JOBS;
-        for (count, what, most) in
-            [(jobs, "jobs", limit.max(known.len())), (sweeps, "sweeps", limit)]
-        {
-            ensure!(
-                count <= most,
-                "that would make {count} {what}, past the limit of {limit}; `lockstep remove` makes room"
-            );
-        }
+        let past_limit = format!("past the limit of {limit}; `lockstep remove` makes room");
+        ensure!(jobs <= limit.max(known.len()), "that would make {jobs} jobs, {past_limit}");
+        ensure!(sweeps <= limit, "that would make {sweeps} sweeps, {past_limit}");
         Ok(())
     }
 
@@ -238,13 +238,9 @@ impl StateFolder {
     pub(crate) fn remove_job(&self, id: &str) -> Result<()> {
         let (path, removed) = (self.job_path(id), self.job_path(REMOVED));
         let _ = std::fs::remove_dir_all(&removed);
+        let gone = std::fs::rename(&path, &removed).and_then(|()| std::fs::remove_dir_all(removed));
         // The user may have deleted it already.
-        if path.exists() {
-            let gone =
-                std::fs::rename(&path, &removed).and_then(|()| std::fs::remove_dir_all(removed));
-            gone.with_context(|| format!("cannot remove {}", path.display()))?;
-        }
-        Ok(())
+        files::if_exists(gone, "remove", &path).map(drop)
     }
 
     /// Removes none while a ticket cannot be read, since that one may name any of them.
@@ -266,7 +262,7 @@ impl StateFolder {
         self.write_ticket(&Ticket { crashes: ticket.crashes + 1, ..ticket })
     }
 
-    /// Each old file goes only once all the new ones are there, so this may be cut short.
+    /// The old files are removed only once all the new ones are written, so a crash does no harm.
     fn migrate(&self) -> Result<()> {
         let folders: Vec<_> = self.job_ids()?.iter().map(|id| self.job_path(id)).collect();
         let (tickets, submissions) = migrate::read_tickets(&folders)?;

@@ -40,9 +40,8 @@ pub async fn connect(address: &Address, token: Option<&Token>) -> Result<Client>
         .http2_keep_alive_interval(PING_INTERVAL)
         .keep_alive_timeout(PING_TIMEOUT);
     let tls = ClientTlsConfig::new().domain_name(SERVER_NAME).timeout(CONNECT_TIMEOUT);
-    let endpoint = match token {
-        Some(token) => endpoint
-            .tls_config(tls.ca_certificate(Certificate::from_pem(token.certificate_pem())))?,
+    let endpoint = match token.map(Token::certificate_pem) {
+        Some(pem) => endpoint.tls_config(tls.ca_certificate(Certificate::from_pem(pem)))?,
         None => {
             #[expect(deprecated, reason = "the warning is about key exchange, which tonic sets up")]
             let algorithms = crypto::ring::default_provider().signature_verification_algorithms;

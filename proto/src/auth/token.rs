@@ -69,8 +69,8 @@ impl Token {
         carries(authorization, &self.text)
     }
 
-    /// Opens the HTTP port, where nothing can be changed. The token cannot be found from it, so a
-    /// browser can be given it.
+    /// A key for the HTTP port, where nothing can be changed. The token cannot be worked out from
+    /// it, so it is safe to give to a browser.
     pub fn viewer_key(&self) -> String {
         BASE64_URL_SAFE_NO_PAD.encode(&Sha256::digest(format!("viewer {}", self.text))[..18])
     }

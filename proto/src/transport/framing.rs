@@ -1,6 +1,7 @@
 //! How a tensor travels with its message: through shared memory if there is room, else in chunks.
 
 use anyhow::{Context, Result, ensure};
+use bytemuck::pod_read_unaligned;
 use bytes::Bytes;
 use lockstep_common::{Line, Tensor};
 
@@ -41,6 +42,7 @@ pub struct Outbox {
 #[derive(Default)]
 pub struct Inbox {
     slots: Option<Slots>,
+    /// The chunks so far of a tensor that has not fully arrived.
     partial: Vec<Line>,
 }
 
@@ -55,14 +57,12 @@ impl Outbox {
 
     /// Lets `write` fill a tensor in the place from which it is sent.
     pub fn fill(&self, lines: usize, write: impl FnOnce(&mut [Line])) -> Payload {
-        match self.slots.as_ref().and_then(|slots| slots.claim(lines)) {
-            Some(claim) => Payload::Shared { slot: claim.fill(write), lines },
-            None => {
-                let mut tensor = vec![Line::ZERO; lines];
-                write(&mut tensor);
-                Payload::Inline(tensor.into())
-            }
+        if let Some(claim) = self.slots.as_ref().and_then(|slots| slots.claim(lines)) {
+            return Payload::Shared { slot: claim.fill(write), lines };
         }
+        let mut tensor = vec![Line::ZERO; lines];
+        write(&mut tensor);
+        Payload::Inline(tensor.into())
     }
 
     pub fn copy(&self, tensor: Tensor) -> Payload {
@@ -70,12 +70,9 @@ impl Outbox {
         if lines == 0 {
             return Payload::None;
         }
-        match self.slots.as_ref().and_then(|slots| slots.claim(lines)) {
-            Some(claim) => {
-                Payload::Shared { slot: claim.fill(|to| to.copy_from_slice(&tensor)), lines }
-            }
-            None => Payload::Inline(tensor),
-        }
+        let claim = self.slots.as_ref().and_then(|slots| slots.claim(lines));
+        let Some(claim) = claim else { return Payload::Inline(tensor) };
+        Payload::Shared { slot: claim.fill(|to| to.copy_from_slice(&tensor)), lines }
     }
 }
 
@@ -85,34 +82,31 @@ impl Inbox {
     }
 
     /// Takes one message's chunk. If the message has a `kind`, returns that with the whole tensor,
-    /// which is empty if none was sent. A tensor of more than `most_lines` is refused.
+    /// which is empty if none was sent. A tensor of more than `max_lines` is refused.
     pub fn receive<Kind>(
         &mut self,
         kind: Option<Kind>,
         chunk: Option<Chunk>,
-        most_lines: usize,
+        max_lines: usize,
     ) -> Result<Option<(Kind, Tensor)>> {
         let Chunk { lines, data, slot } = chunk.unwrap_or_default();
         ensure!(
-            lines <= most_lines as u64,
-            "a tensor of {lines} lines is larger than this job's largest, of {most_lines}"
+            lines <= max_lines as u64,
+            "a tensor of {lines} lines is larger than this job's largest, of {max_lines}"
         );
         let lines = lines as usize;
         if let Some(slot) = slot {
-            let tensor = self.slots.as_ref().and_then(|slots| slots.lend(slot as usize, lines));
+            let tensor = self.slots.as_ref().and_then(|slots| slots.read(slot as usize, lines));
             return Ok(kind.zip(Some(tensor.context("a tensor lies outside the shared memory")?)));
         }
 
         let (filled, arrived) = (self.partial.len(), data.len() / Line::BYTES);
         let fits = data.len().is_multiple_of(Line::BYTES) && filled + arrived <= lines;
-        ensure!(
-            fits && (kind.is_none() || filled + arrived == lines),
-            "a tensor's chunks do not add up to its {lines} lines"
-        );
+        let is_cut_short = kind.is_some() && filled + arrived < lines;
+        ensure!(fits && !is_cut_short, "a tensor's chunks do not add up to its {lines} lines");
         self.partial.reserve_exact(lines - filled);
         // Received bytes are not aligned, so they cannot be viewed as lines.
-        self.partial
-            .extend(data.chunks_exact(Line::BYTES).map(bytemuck::pod_read_unaligned::<Line>));
+        self.partial.extend(data.chunks_exact(Line::BYTES).map(pod_read_unaligned::<Line>));
         Ok(kind.map(|kind| (kind, std::mem::take(&mut self.partial).into())))
     }
 }
@@ -151,11 +145,11 @@ mod tests {
         (0..lines).map(|line| Line([line as f32; 16])).collect::<Vec<_>>().into()
     }
 
-    fn deliver(payload: Payload, inbox: &mut Inbox, most_lines: usize) -> Result<Tensor> {
+    fn deliver(payload: Payload, inbox: &mut Inbox, max_lines: usize) -> Result<Tensor> {
         let mut received = None;
         for (kind, chunk) in payload.frames(()) {
             assert!(received.is_none());
-            received = inbox.receive(kind, chunk, most_lines)?;
+            received = inbox.receive(kind, chunk, max_lines)?;
         }
         Ok(received.unwrap().1)
     }

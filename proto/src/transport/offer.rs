@@ -73,8 +73,6 @@ impl Offer {
 }
 
 fn is_region_name(name: &str) -> bool {
-    let random = name.strip_prefix(FILE_PREFIX);
-    random.is_some_and(|random| {
-        random.len() == RANDOM_CHARACTERS && random.chars().all(|c| c.is_ascii_alphanumeric())
-    })
+    let random = name.strip_prefix(FILE_PREFIX).unwrap_or_default();
+    random.len() == RANDOM_CHARACTERS && random.chars().all(|c| c.is_ascii_alphanumeric())
 }

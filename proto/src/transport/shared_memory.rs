@@ -1,9 +1,9 @@
 //! Shared memory between the coordinator and one worker on its host.
 //!
-//! A region is a line of flags, then slots of one model's size. Each slot has one writer, and its
-//! flag says who may touch it: the writer raises the flag, fills the slot and names it over gRPC;
-//! the reader lowers the flag when it drops the tensor. So nothing is overwritten while it is read,
-//! however late a worker is, and a tensor that finds no free slot simply goes over gRPC.
+//! A region is 64 bytes of flags, then slots of one model's size. Each slot has one writer, and its
+//! flag says who may touch it: the writer claims the slot, fills it and names it over gRPC; the
+//! reader frees it when it drops the tensor. So nothing is overwritten while it is read, however
+//! late a worker is, and a tensor that finds no free slot simply goes over gRPC.
 
 #![allow(unsafe_code)]
 
@@ -36,7 +36,7 @@ pub(crate) struct Slots {
 pub(crate) struct Claim(Span);
 
 /// Slots that the peer has filled. Dropping them lets the peer use them again.
-struct Loan(Span);
+struct Filled(Span);
 
 /// The neighbouring slots that hold one tensor.
 struct Span {
@@ -55,14 +55,15 @@ impl Slots {
         let is_free =
             |span: &Span| span.flags().iter().all(|flag| flag.load(Ordering::Acquire) == FREE);
         let span = self.slots.clone().filter_map(|first| self.span(first, lines)).find(is_free)?;
-        let raise = |flag: &AtomicU32| flag.swap(CLAIMED, Ordering::Acquire) == FREE;
-        span.flags().iter().all(raise).then_some(Claim(span))
+        let claim = |flag: &AtomicU32| flag.swap(CLAIMED, Ordering::Acquire) == FREE;
+        span.flags().iter().all(claim).then_some(Claim(span))
     }
 
-    pub fn lend(&self, first: usize, lines: usize) -> Option<Tensor> {
+    /// The tensor that the peer has written from slot `first` on. It is not copied.
+    pub fn read(&self, first: usize, lines: usize) -> Option<Tensor> {
         let span = self.span(first, lines)?;
         let is_filled = span.flags().iter().all(|flag| flag.load(Ordering::Acquire) == FILLED);
-        is_filled.then(|| Tensor::lent(Loan(span)))
+        is_filled.then(|| Tensor::lent(Filled(span)))
     }
 
     fn span(&self, first: usize, lines: usize) -> Option<Span> {
@@ -76,22 +77,22 @@ impl Claim {
     /// Returns the first slot.
     pub fn fill(self, write: impl FnOnce(&mut [Line])) -> u32 {
         // SAFETY: the span is inside the mapping, any bits are valid floats, and the flags that
-        // `claim` raised keep every other writer and reader away.
+        // `claim` set keep every other writer and reader away.
         write(unsafe { &mut *self.0.memory() });
         self.0.set_flags(FILLED);
         self.0.first as u32
     }
 }
 
-impl AsRef<[Line]> for Loan {
+impl AsRef<[Line]> for Filled {
     fn as_ref(&self) -> &[Line] {
         // SAFETY: the span is inside the mapping, any bits are valid floats, and the peer does not
-        // write to it until `drop` lowers the flags.
+        // write to it until `drop` frees the slots.
         unsafe { &*self.0.memory() }
     }
 }
 
-impl Drop for Loan {
+impl Drop for Filled {
     fn drop(&mut self) {
         self.0.set_flags(FREE);
     }

@@ -12,8 +12,9 @@ use lockstep_proto::{Outbox, Payload};
 /// How many reports may wait for the link. With more, computing waits too.
 pub const REPORTS_QUEUED: usize = 4;
 
+/// How often a lease checks whether its link is free, and if so reports its progress.
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(50);
-/// The most work that is lost with a lease, unless its link is too slow for that.
+/// How often a lease sends its state, if its link keeps up. A crash loses this much work.
 const SNAPSHOT_INTERVAL: Duration = Duration::from_secs(1);
 
 pub type Report = (report::Kind, Payload);
@@ -22,7 +23,7 @@ pub type Report = (report::Kind, Payload);
 pub struct JobInfo {
     pub id: String,
     pub plan: Plan,
-    /// Jobs that agree in this have the same shards.
+    /// Jobs with the same `shards_id` have the same shards, so the worker keeps those between them.
     pub shards_id: String,
 }
 
@@ -44,19 +45,19 @@ pub(super) struct Lease {
     state: State,
     /// The coordinator may move it while a round is computed.
     until_step: Arc<AtomicU64>,
-    /// The time computed since it last looked at the link, reported progress, and sent its state.
-    since_look: Duration,
+    /// Its computing time since it last checked its link, reported progress and sent its state.
+    since_check: Duration,
     since_progress: Duration,
     since_snapshot: Duration,
 }
 
-/// What one piece of a task has given.
+/// The result of one piece of a task.
 pub enum Piece {
     Sum { node: Node, loss: f64, values: Payload },
     Round(Result<(), Diverged>),
 }
 
-/// Keeps one job's working memory from task to task.
+/// Computes tasks, and keeps one job's working memory from one to the next.
 pub struct Computer {
     kernels: Kernels,
     trainer: Option<(String, Trainer)>,
@@ -84,7 +85,7 @@ impl Computer {
                 let values = task.outbox.fill(parameters.len(), |values| {
                     loss = trainer.sum(parameters, *step, node, values);
                 });
-                // Their slot of shared memory must be free before the last sum brings the next step.
+                // Free their slot of shared memory now, since the last sum may start the next step.
                 if nodes.is_empty() {
                     *parameters = Tensor::default();
                 }
@@ -122,22 +123,22 @@ impl Task {
                 let sum = wire::Sum { assignment, step: *step, node, loss, compute_nanos };
                 (vec![(report::Kind::Sum(sum), values)], nodes.is_empty())
             }
-            (Piece::Round(Err(Diverged { step })), _) => (
-                vec![(report::Kind::Diverged(wire::Diverged { assignment, step }), Payload::None)],
-                true,
-            ),
+            (Piece::Round(Err(Diverged { step })), _) => {
+                let diverged = wire::Diverged { assignment, step };
+                (vec![(report::Kind::Diverged(diverged), Payload::None)], true)
+            }
             (Piece::Round(Ok(())), Work::Lease(lease)) => {
                 lease.report(assignment, &self.job.plan, &self.outbox, time, is_link_busy)
             }
-            _ => unreachable!("a piece is reported by the task that it is of"),
+            _ => unreachable!("a task reports only its own pieces"),
         }
     }
 }
 
 impl Lease {
     pub(super) fn new(state: State, until_step: Arc<AtomicU64>) -> Self {
-        let (since_look, since_progress, since_snapshot) = Default::default();
-        Self { state, until_step, since_look, since_progress, since_snapshot }
+        let (since_check, since_progress, since_snapshot) = Default::default();
+        Self { state, until_step, since_check, since_progress, since_snapshot }
     }
 
     fn is_over(&self, plan: &Plan) -> bool {
@@ -152,16 +153,16 @@ impl Lease {
         time: Duration,
         is_link_busy: bool,
     ) -> (Vec<Report>, bool) {
-        for since in [&mut self.since_look, &mut self.since_progress, &mut self.since_snapshot] {
+        for since in [&mut self.since_check, &mut self.since_progress, &mut self.since_snapshot] {
             *since += time;
         }
         let (step, is_last) = (self.state.step, self.is_over(plan));
         // The coordinator needs the state at each epoch's end, to evaluate it.
         let must_send_state = is_last || plan.is_epoch_end(step);
-        if !must_send_state && self.since_look < PROGRESS_INTERVAL {
+        if !must_send_state && self.since_check < PROGRESS_INTERVAL {
             return (Vec::new(), false);
         }
-        self.since_look = Duration::ZERO;
+        self.since_check = Duration::ZERO;
         // While the link is busy with the last state, more reports would only hold up the steps.
         if !must_send_state && is_link_busy {
             self.since_snapshot = Duration::ZERO;
@@ -172,10 +173,9 @@ impl Lease {
         let mut reports = vec![(report::Kind::Progress(progress), Payload::None)];
         if must_send_state || self.since_snapshot >= SNAPSHOT_INTERVAL {
             self.since_snapshot = Duration::ZERO;
-            let snapshot =
-                wire::Snapshot { assignment, totals: Some((&self.state).into()), is_last };
-            reports
-                .push((report::Kind::Snapshot(snapshot), outbox.copy(self.state.values.clone())));
+            let totals = Some((&self.state).into());
+            let snapshot = report::Kind::Snapshot(wire::Snapshot { assignment, totals, is_last });
+            reports.push((snapshot, outbox.copy(self.state.values.clone())));
         }
         (reports, is_last)
     }

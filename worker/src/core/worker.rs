@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use anyhow::{Context, Result, ensure};
-use lockstep_common::{Dataset, Node, Tensor};
+use lockstep_common::{Dataset, Tensor};
 use lockstep_proto::wire::{self, order, report};
 use lockstep_proto::{Inbox, Outbox};
 
@@ -45,29 +45,27 @@ pub enum Action {
     Fetch(Arc<JobInfo>, u32),
     /// To be answered with [`Worker::shared`].
     OpenSharedMemory(wire::Share),
+    /// Passes a command to the thread that computes.
     Queue(Command),
 }
 
-/// For the thread that computes, which takes them in their order.
+/// The thread that computes carries these out one after another.
 pub enum Command {
     Compute(Box<Task>),
     FreeMemory,
-    /// Sends the report that says goodbye.
+    /// Sends the `Leave` report, after the reports of every earlier command.
     Leave,
 }
 
 impl Worker {
     /// An error means that the coordinator has broken the protocol.
     pub fn receive(&mut self, order: wire::Order) -> Result<Vec<Action>> {
-        let most_lines = self.job.as_ref().map_or(0, |job| job.plan.state_lines());
         if self.connection.is_leaving {
             return Ok(Vec::new());
         }
-        let Some((order, tensor)) =
-            self.connection.inbox.receive(order.kind, order.chunk, most_lines)?
-        else {
-            return Ok(Vec::new());
-        };
+        let max_lines = self.job.as_ref().map_or(0, |job| job.plan.state_lines());
+        let whole = self.connection.inbox.receive(order.kind, order.chunk, max_lines)?;
+        let Some((order, tensor)) = whole else { return Ok(Vec::new()) };
         Ok(match order {
             order::Kind::Share(share) => vec![Action::OpenSharedMemory(share)],
             order::Kind::Hold(hold) => self.hold(hold)?,
@@ -92,15 +90,11 @@ impl Worker {
 
     /// Takes the shard that was asked for, or `None` if the coordinator no longer has the job open.
     pub fn fetched(&mut self, data: Option<Dataset>) -> Result<Vec<Action>> {
-        let Fetch { job, shard, version } =
-            self.connection.fetch.take().expect("a fetch was asked for");
+        let Fetch { job, shard, version } = self.connection.fetch.take().expect("it was asked for");
         let Some(data) = data else {
             // The job has ended or been paused, so a newer order has come or is on its way.
-            return Ok(if self.connection.hold.version == version {
-                Vec::new()
-            } else {
-                self.load()
-            });
+            let has_newer_order = self.connection.hold.version != version;
+            return Ok(if has_newer_order { self.load() } else { Vec::new() });
         };
         let (expected, classes) = (job.plan.shard_samples(shard), job.plan.classes);
         ensure!(
@@ -135,11 +129,9 @@ impl Worker {
             (self.job, self.shards, self.connection.hold) = (None, BTreeMap::new(), hold);
             return Ok(vec![Action::Queue(Command::FreeMemory)]);
         };
-        let job = match self.job.clone().filter(|job| job.id == plan.job) {
-            Some(job) => job,
-            None => {
-                Arc::new(JobInfo { plan: plan.check()?, id: plan.job, shards_id: plan.shards_id })
-            }
+        let job = match self.job.clone() {
+            Some(job) if job.id == plan.job => job,
+            _ => Arc::new(JobInfo { plan: plan.check()?, id: plan.job, shards_id: plan.shards_id }),
         };
         ensure!(hold.shards.iter().all(|&shard| shard < job.plan.shards()), "no such shard");
         let (is_same_data, wanted) = (self.has_shards_of(&job), BTreeSet::from_iter(&hold.shards));
@@ -150,17 +142,16 @@ impl Worker {
     }
 
     /// Reports what is held and fetches the next shard, unless one is on its way. The coordinator
-    /// takes the time between two such reports for that of one fetch.
+    /// uses the time between two such reports as the time of one fetch.
     fn load(&mut self) -> Vec<Action> {
         let Connection { hold, fetch, is_leaving, .. } = &mut self.connection;
         let Some(job) = self.job.clone().filter(|_| fetch.is_none() && !*is_leaving) else {
             return Vec::new();
         };
-        let held =
-            wire::Held { version: hold.version, shards: self.shards.keys().copied().collect() };
-        let mut actions = vec![Action::Report(report::Kind::Held(held))];
+        let (version, shards) = (hold.version, self.shards.keys().copied().collect());
+        let mut actions = vec![Action::Report(report::Kind::Held(wire::Held { version, shards }))];
         if let Some(&shard) = hold.shards.iter().find(|shard| !self.shards.contains_key(shard)) {
-            *fetch = Some(Fetch { job: job.clone(), shard, version: hold.version });
+            *fetch = Some(Fetch { job: job.clone(), shard, version });
             actions.push(Action::Fetch(job, shard));
         }
         actions
@@ -168,34 +159,30 @@ impl Worker {
 
     fn start_sums(&self, order: wire::Compute, parameters: Tensor) -> Result<Action> {
         let job = self.job_named(&order.job)?;
-        let nodes =
-            order.nodes.iter().map(|node| node.check(&job.plan)).collect::<Option<Vec<_>>>();
+        let nodes: Option<Vec<_>> = order.nodes.iter().map(|node| node.check(&job.plan)).collect();
         let nodes = nodes.filter(|nodes| !nodes.is_empty()).context("an order names no subtree")?;
         let (expected, found) = (job.plan.network.lines(), parameters.len());
         ensure!(found == expected, "expected parameters of {expected} lines, found {found}");
-        let work = Work::Sums { step: order.step, nodes: nodes.clone().into(), parameters };
-        self.start(order.assignment, job, &nodes, work)
+        let work = Work::Sums { step: order.step, nodes: nodes.into(), parameters };
+        self.start(order.assignment, job, work)
     }
 
     fn start_lease(&mut self, order: wire::Lease, values: Tensor) -> Result<Action> {
         let job = self.job_named(&order.job)?;
         let state = order.totals.unwrap_or_default().with_values(values, &job.plan)?;
-        let (root, until_step) =
-            (Node::root(job.plan.shards()), Arc::new(AtomicU64::new(order.until_step)));
+        let until_step = Arc::new(AtomicU64::new(order.until_step));
         self.connection.lease = Some((order.assignment, until_step.clone()));
-        self.start(order.assignment, job, &[root], Work::Lease(Lease::new(state, until_step)))
+        self.start(order.assignment, job, Work::Lease(Lease::new(state, until_step)))
     }
 
-    fn start(
-        &self,
-        assignment: u64,
-        job: Arc<JobInfo>,
-        nodes: &[Node],
-        work: Work,
-    ) -> Result<Action> {
+    fn start(&self, assignment: u64, job: Arc<JobInfo>, work: Work) -> Result<Action> {
+        let needed: Vec<u32> = match &work {
+            Work::Sums { nodes, .. } => nodes.iter().flat_map(|node| node.shards()).collect(),
+            Work::Lease(_) => (0..job.plan.shards()).collect(),
+        };
         let held = |shard| Some((shard, self.shards.get(&shard)?.clone()));
-        let shards = nodes.iter().flat_map(|node| node.shards()).map(held).collect::<Option<_>>();
-        let shards = Some(shards.context("an order names a shard that is not held")?);
+        let shards: Option<_> = needed.into_iter().map(held).collect();
+        ensure!(shards.is_some(), "an order names a shard that is not held");
         let task = Task { assignment, job, shards, outbox: self.connection.outbox.clone(), work };
         Ok(Action::Queue(Command::Compute(task.into())))
     }

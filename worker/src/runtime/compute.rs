@@ -14,6 +14,8 @@ use crate::core::worker::Command;
 /// Each command comes with the queue of its own connection's reports.
 pub type Commands = mpsc::Sender<(Command, mpsc::Sender<Report>)>;
 
+const LEAVE: Report = (report::Kind::Leave(wire::Leave {}), Payload::None);
+
 pub fn start(threads: usize, kernels: Kernels) -> Result<Commands> {
     let pool = rayon::ThreadPoolBuilder::new()
         .num_threads(threads)
@@ -29,9 +31,7 @@ pub fn start(threads: usize, kernels: Kernels) -> Result<Commands> {
             match command {
                 Command::Compute(task) => drop(run(&mut computer, *task, &reports)),
                 Command::FreeMemory => computer.free_memory(),
-                Command::Leave => drop(
-                    reports.blocking_send((report::Kind::Leave(wire::Leave {}), Payload::None)),
-                ),
+                Command::Leave => drop(reports.blocking_send(LEAVE)),
             }
         }
     });

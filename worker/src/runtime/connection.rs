@@ -34,7 +34,7 @@ pub(crate) struct Connection<'a> {
     client: Client,
     orders: Streaming<wire::Order>,
     reports: mpsc::Sender<Report>,
-    /// There is at most one.
+    /// The fetch that is under way, if any.
     fetches: FuturesUnordered<BoxFuture<'static, Result<Option<Dataset>>>>,
 }
 
@@ -114,11 +114,11 @@ impl<'a> Connection<'a> {
 /// `None` if the coordinator no longer has the job open.
 async fn fetch(mut client: Client, job: Arc<JobInfo>, shard: u32) -> Result<Option<Dataset>> {
     let failed = |status| anyhow!("cannot fetch shard {shard}: {}", describe(&status));
-    let mut pieces =
-        match client.fetch_shard(wire::ShardRequest { job: job.id.clone(), shard }).await {
-            Err(status) if status.code() == Code::NotFound => return Ok(None),
-            answer => answer.map_err(failed)?.into_inner(),
-        };
+    let request = wire::ShardRequest { job: job.id.clone(), shard };
+    let mut pieces = match client.fetch_shard(request).await {
+        Err(status) if status.code() == Code::NotFound => return Ok(None),
+        answer => answer.map_err(failed)?.into_inner(),
+    };
     let expected = job.plan.shard_samples(shard);
     let mut data = Dataset::with_capacity(job.plan.shape, expected);
     while data.len() <= expected
@@ -131,10 +131,9 @@ async fn fetch(mut client: Client, job: Arc<JobInfo>, shard: u32) -> Result<Opti
 
 impl From<Error> for Failure {
     fn from(error: Error) -> Self {
-        if error.is::<WrongCertificate>() {
-            Self::WrongToken(error)
-        } else {
-            Self::Temporary(error)
+        match error.is::<WrongCertificate>() {
+            true => Self::WrongToken(error),
+            false => Self::Temporary(error),
         }
     }
 }

@@ -12,11 +12,12 @@ pub struct Options {
     pub name: String,
     pub threads: usize,
     pub kernels: Kernels,
+    /// How much data it will hold. The shards that it computes are held even if they take more.
     pub cache_bytes: u64,
     /// It is given no job that needs more.
     pub memory_bytes: u64,
     /// Where to look for shared memory. `None` forbids it.
     pub shared_memory: Option<PathBuf>,
-    /// How long to try for the first connection. A lost one is tried for ever.
+    /// How long to try for the first connection. After that, it reconnects for ever.
     pub join_timeout: Duration,
 }

@@ -12,11 +12,11 @@ use super::connection::{Connection, Failure};
 use super::options::Options;
 use crate::core::worker::Worker;
 
-const FIRST_RETRY: Duration = Duration::from_millis(20);
-const SLOWEST_RETRY: Duration = Duration::from_millis(500);
+const FIRST_RETRY_DELAY: Duration = Duration::from_millis(20);
+const MAX_RETRY_DELAY: Duration = Duration::from_millis(500);
 
 /// How long a worker that is told to stop may take to hand over its work.
-const HANDOVER: Duration = Duration::from_millis(700);
+const HANDOVER_TIMEOUT: Duration = Duration::from_millis(700);
 
 /// Works until `stop` completes, or until the coordinator refuses this worker. A token that comes
 /// from a file is read again for as long as it is refused.
@@ -25,7 +25,7 @@ pub async fn run(options: Options, stop: impl Future<Output = ()>) -> Result<()>
     let hand_over = async {
         stop.await;
         stopping.send_replace(true);
-        tokio::time::sleep(HANDOVER).await;
+        tokio::time::sleep(HANDOVER_TIMEOUT).await;
     };
     tokio::select! {
         result = keep_connected(&options, is_stopping) => result,
@@ -34,8 +34,8 @@ pub async fn run(options: Options, stop: impl Future<Output = ()>) -> Result<()>
 }
 
 async fn keep_connected(options: &Options, is_stopping: watch::Receiver<bool>) -> Result<()> {
-    let (mut worker, commands) =
-        (Worker::default(), compute::start(options.threads, options.kernels)?);
+    let commands = compute::start(options.threads, options.kernels)?;
+    let mut worker = Worker::default();
     let hello = wire::Hello {
         name: options.name.clone(),
         threads: options.threads as u32,
@@ -44,12 +44,13 @@ async fn keep_connected(options: &Options, is_stopping: watch::Receiver<bool>) -
         wants_shared_memory: options.shared_memory.is_some(),
         ..wire::Hello::of_this_process(options.kernels)?
     };
+    let token_is_in_file = !matches!(options.token, TokenSource::Given(_));
     let mut give_up_at = Instant::now().checked_add(options.join_timeout);
-    let (mut pause, mut last_warning) = (FIRST_RETRY, String::new());
+    let (mut delay, mut last_warning) = (FIRST_RETRY_DELAY, String::new());
     while !*is_stopping.borrow() {
         let result = match Connection::open(options, hello.clone(), &commands).await {
             Ok(connection) => {
-                (give_up_at, pause, last_warning) = (None, FIRST_RETRY, String::new());
+                (give_up_at, delay, last_warning) = (None, FIRST_RETRY_DELAY, String::new());
                 connection.serve(&mut worker, is_stopping.clone()).await
             }
             Err(failure) => Err(failure),
@@ -59,9 +60,7 @@ async fn keep_connected(options: &Options, is_stopping: watch::Receiver<bool>) -
             Ok(()) => break,
             Err(Failure::Temporary(error)) => error,
             // A rotated token reaches this file and the coordinator's at different times.
-            Err(Failure::WrongToken(error)) if !matches!(options.token, TokenSource::Given(_)) => {
-                error
-            }
+            Err(Failure::WrongToken(error)) if token_is_in_file => error,
             Err(Failure::WrongToken(error) | Failure::Refused(error)) => return Err(error),
         };
         if give_up_at.is_some_and(|time| Instant::now() >= time) {
@@ -73,8 +72,8 @@ async fn keep_connected(options: &Options, is_stopping: watch::Receiver<bool>) -
             warn!("{warning}; trying again");
             last_warning = warning;
         }
-        tokio::time::sleep(pause).await;
-        pause = SLOWEST_RETRY.min(2 * pause);
+        tokio::time::sleep(delay).await;
+        delay = MAX_RETRY_DELAY.min(2 * delay);
     }
     Ok(())
 }

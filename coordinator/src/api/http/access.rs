@@ -18,7 +18,7 @@ use crate::api::connections::Caller;
 pub(super) struct Access {
     pub token: watch::Receiver<Token>,
     /// Whether they can be read without the token.
-    pub is_open: bool,
+    pub is_public: bool,
 }
 
 pub(super) async fn check(
@@ -30,17 +30,17 @@ pub(super) async fn check(
     let [host, origin, authorization] = [header::HOST, header::ORIGIN, header::AUTHORIZATION]
         .map(|name| request.headers().get(name).map(HeaderValue::as_bytes));
     let has_token = access.token.borrow().admits_viewer(authorization);
-    caller.has_asked(has_token);
+    caller.record_request(has_token);
     let host = host.unwrap_or_default();
     let is_own = |origin: &[u8]| {
         origin.strip_prefix(b"http://").or(origin.strip_prefix(b"https://")) == Some(host)
     };
     let (code, reason) = if !origin.is_none_or(is_own) {
         (StatusCode::FORBIDDEN, "a page of another origin may not read this")
-    } else if !has_token && !access.is_open {
+    } else if !has_token && !access.is_public {
         (StatusCode::UNAUTHORIZED, "send the header `Authorization: Bearer TOKEN`")
     } else if !has_token && !is_localhost_or_address(host) {
-        // A web page could point a name of its own at this machine, and then be of the same origin.
+        // DNS rebinding: a page could point its own name at this machine, and so share its origin.
         (StatusCode::FORBIDDEN, "without the token, ask for localhost or an IP address")
     } else {
         return Ok(next.run(request).await);

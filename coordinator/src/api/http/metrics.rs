@@ -7,9 +7,9 @@ use prometheus::{CounterVec, GaugeVec, Opts, Registry, TextEncoder};
 use strum::VariantArray;
 
 /// A metric's name, its help text, and its value for a job.
-type Figure = (&'static str, &'static str, fn(&JobStatus) -> Option<f64>);
+type JobMetric = (&'static str, &'static str, fn(&JobStatus) -> Option<f64>);
 
-const JOB_FIGURES: [Figure; 7] = [
+const JOB_METRICS: [JobMetric; 7] = [
     ("job_steps_done", "The steps that the job has taken.", |job| Some(job.step as f64)),
     ("job_steps_planned", "The job's length in steps.", |job| Some(job.steps as f64)),
     ("job_loss", "The training loss of the last epoch.", |job| job.loss),
@@ -33,19 +33,18 @@ pub(super) fn render(status: &wire::Status) -> Result<String> {
         jobs.with_label_values(&[state.to_string()]).set(count as f64);
     }
     // Prometheus keeps the label `job` for itself.
-    for (name, help, figure) in JOB_FIGURES {
-        let figures = gauge(name, help, &["job_id", "name"])?;
-        for (job, value) in status.jobs.iter().filter_map(|job| Some((job, figure(job)?))) {
-            figures.with_label_values(&[&job.id, &job.name]).set(value);
+    for (name, help, value_of) in JOB_METRICS {
+        let metric = gauge(name, help, &["job_id", "name"])?;
+        for (job, value) in status.jobs.iter().filter_map(|job| Some((job, value_of(job)?))) {
+            metric.with_label_values(&[&job.id, &job.name]).set(value);
         }
     }
     let parts =
         gauge("job_step_seconds", "Where a step's time goes.", &["job_id", "name", "part"])?;
     for (job, step) in status.jobs.iter().filter_map(|job| Some((job, job.step_seconds?))) {
         let StepSeconds { compute, transfer, update, waiting } = step;
-        for (part, seconds) in
-            [("compute", compute), ("transfer", transfer), ("update", update), ("waiting", waiting)]
-        {
+        let names = ["compute", "transfer", "update", "waiting"];
+        for (part, seconds) in names.into_iter().zip([compute, transfer, update, waiting]) {
             parts.with_label_values(&[&job.id, &job.name, part]).set(seconds);
         }
     }

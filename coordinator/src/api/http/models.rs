@@ -1,4 +1,4 @@
-//! What a finished job's model sees, gets wrong, and makes of a picture.
+//! A finished job's model over HTTP: its predictions, its mistakes and its first layer's weights.
 //!
 //! Images travel as base64 of their bytes, row by row, with a pixel's channels side by side.
 
@@ -27,13 +27,13 @@ use crate::api::service::JobService;
 
 /// The largest body of `POST /predict`.
 const PICTURE_BYTES: usize = 32 << 20;
-/// A slower client would keep the others from their turn.
+/// A slower upload would hold memory that other clients are waiting for.
 const PICTURE_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// How many of each the dashboard has room for.
-const MATRIX_CLASSES: usize = 64;
-const MISTAKES: usize = 1000;
-const UNITS: usize = 64;
+const MAX_CONFUSION_CLASSES: usize = 64;
+const MAX_MISTAKES: usize = 1000;
+const MAX_UNITS: usize = 64;
 /// The most that the images in one answer take together.
 const IMAGE_BYTES: usize = 2 << 20;
 
@@ -44,7 +44,7 @@ struct Models {
     /// It has one thread, so that viewers cannot take more than a core from training.
     pool: Arc<ThreadPool>,
     /// Held while a model is in memory, so that there is one at a time.
-    model_turn: Arc<Mutex<()>>,
+    model_lock: Arc<Mutex<()>>,
     /// A permit for each byte of the pictures that may be in memory together.
     picture_bytes: Arc<Semaphore>,
 }
@@ -62,7 +62,7 @@ pub(super) fn routes<S>(jobs: Arc<JobService>, kernels: Kernels) -> Result<Route
         .route("/predict", post(predict))
         .route("/jobs/{id}/evaluation", get(evaluation))
         .route("/jobs/{id}/weights", get(weights))
-        .with_state(Models { jobs, kernels, pool, model_turn: Arc::default(), picture_bytes }))
+        .with_state(Models { jobs, kernels, pool, model_lock: Arc::default(), picture_bytes }))
 }
 
 /// The body is a picture. Without `?job=`, the latest submission that has a model answers.
@@ -73,17 +73,15 @@ async fn predict(
 ) -> Answer<Json<Value>> {
     let (body, room) = models.read_picture(body).await?;
     let status = models.jobs.handle.status().await?;
-    let latest_done = status.jobs.iter().find(|job| job.fingerprint.is_some());
-    let latest_done =
-        latest_done.map(|job| job.sweeps.last().map_or(&job.id, |point| &point.sweep));
+    let done = status.jobs.iter().find(|job| job.fingerprint.is_some());
+    let latest_done = done.map(|job| job.sweeps.last().map_or(&job.id, |point| &point.sweep));
     let name = job.as_ref().or(latest_done).context("no job is done, so there is no model")?;
     let id = Selection::find(&status, name)?.best()?.id.clone();
     let kernels = models.kernels;
     let spare_bytes = models.jobs.handle.call(|cluster, _| cluster.spare_bytes()).await?;
     let answer = models.with_model(id.clone(), move |model| {
-        let pixels = picture::check_memory(&body, spare_bytes)
-            .and_then(|()| picture::prepare_bytes(&body, &model));
-        let pixels = pixels.context("cannot use the picture")?;
+        picture::check_memory(&body, spare_bytes).context("cannot use the picture")?;
+        let pixels = picture::prepare_bytes(&body, &model).context("cannot use the picture")?;
         drop((body, room));
         let image = Dataset::unlabelled(model.shape, pixels)?;
         let prediction = model.predict(kernels, &image)?.swap_remove(0);
@@ -99,7 +97,7 @@ async fn predict(
     answer.await?.map(Json).map_err(|error| Refusal(StatusCode::BAD_REQUEST, format!("{error:#}")))
 }
 
-/// On the job's test set.
+/// Evaluates the model on the job's test set.
 async fn evaluation(State(models): State<Models>, Path(id): Path<String>) -> Answer<Json<Value>> {
     let data = models.jobs.record(&id).await?.ticket.data;
     let (state, kernels) = (models.jobs.state.clone(), models.kernels);
@@ -111,45 +109,48 @@ async fn evaluation(State(models): State<Models>, Path(id): Path<String>) -> Ans
             let image = BASE64_STANDARD.encode(test.image(sample));
             json!({"index": sample, "label": label, "predicted": predicted, "image": image})
         };
-        let shown = evaluation.mistakes.iter().take(MISTAKES.min(images_that_fit(&model)));
+        let shown = evaluation.mistakes.iter().take(MAX_MISTAKES.min(images_that_fit(&model)));
         Ok(json!({
             "classes": model.classes,
             "shape": model.shape,
             "correct": evaluation.correct(),
             "total": evaluation.total(),
-            "confusion": (model.classes.len() <= MATRIX_CLASSES).then(rows),
+            "confusion": (model.classes.len() <= MAX_CONFUSION_CLASSES).then(rows),
             "mistakes": shown.map(mistake).collect::<Vec<_>>(),
         }))
     });
     Ok(Json(answer.await??))
 }
 
-/// The first layer's first units. Each is scaled so that 128 is zero, and 1 or 255 its largest weight.
+/// The weights of the first layer's first units, as images. In each, 128 stands for zero, and 1 or
+/// 255 for the largest weight.
 async fn weights(State(models): State<Models>, Path(id): Path<String>) -> Answer<Json<Value>> {
     let answer = models.with_model(id, |model| {
         let (_, weights) = &model.tensors()[0];
-        let images = weights.outer_iter().take(UNITS.min(images_that_fit(&model))).map(|unit| {
+        let shown = weights.outer_iter().take(MAX_UNITS.min(images_that_fit(&model)));
+        let images = shown.map(|unit| {
             let largest = unit.fold(f32::MIN_POSITIVE, |largest, weight| largest.max(weight.abs()));
             let bytes = unit.iter().map(|weight| (128.5 + 127.0 * (weight / largest)) as u8);
             BASE64_STANDARD.encode(bytes.collect::<Vec<_>>())
         });
-        Ok(json!({"shape": model.shape, "units": weights.shape()[0], "images": images.collect::<Vec<_>>()}))
+        let images: Vec<_> = images.collect();
+        Ok(json!({"shape": model.shape, "units": weights.shape()[0], "images": images}))
     });
     Ok(Json(answer.await??))
 }
 
 impl Models {
-    /// The outer error says that there is no such model.
+    /// The outer error says that there is no such model, and the inner one is that of `work`.
     async fn with_model(
         &self,
         id: String,
         work: impl FnOnce(Model) -> Result<Value> + Send + 'static,
     ) -> Result<Result<Value>> {
-        let turn = self.model_turn.clone().lock_owned().await;
+        let guard = self.model_lock.clone().lock_owned().await;
         let (mut file, pool) = (self.jobs.model(&id).await?, self.pool.clone());
         let load_and_work = move || {
-            // The work goes on if the client hangs up, so it must keep the turn itself.
-            let (_turn, mut bytes) = (turn, Vec::new());
+            // The work goes on if the client hangs up, so it must hold the lock itself.
+            let (_guard, mut bytes) = (guard, Vec::new());
             file.read_to_end(&mut bytes)?;
             let model = Model::decode(&bytes)?;
             drop(bytes);

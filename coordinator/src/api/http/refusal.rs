@@ -10,7 +10,7 @@ pub(super) struct Refusal(pub StatusCode, pub String);
 pub(super) type Answer<T> = Result<T, Refusal>;
 
 impl From<anyhow::Error> for Refusal {
-    /// A request that is well formed fails only because its job or that job's results are missing.
+    /// A well-formed request fails only because the page, the job or its results are missing.
     fn from(error: anyhow::Error) -> Self {
         let is_stopping = error.is::<Stopping>();
         let code =

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use axum::body::Body;
 use axum::extract::connect_info::Connected;
 use axum::extract::{Path, Query, State};
@@ -19,7 +19,7 @@ use tokio::net::TcpListener;
 use tokio::sync::watch;
 
 use super::access::{self, Access};
-use super::refusal::{Answer, Refusal};
+use super::refusal::Answer;
 use super::{metrics, models};
 use crate::api::connections::{Caller, Connection, LimitedListener};
 use crate::api::service::JobService;
@@ -29,7 +29,7 @@ use crate::api::service::JobService;
 const TRUSTED_SIXTEENTHS: usize = 1;
 
 /// The page loads nothing from elsewhere, and runs no script but its own files.
-const POLICY: &str = "default-src 'self'; img-src 'self' blob:; base-uri 'none'; \
+const CONTENT_SECURITY_POLICY: &str = "default-src 'self'; img-src 'self' blob:; base-uri 'none'; \
     form-action 'none'; frame-ancestors 'none'";
 
 #[derive(rust_embed::Embed)]
@@ -49,21 +49,21 @@ pub(crate) fn serve(
     jobs: Arc<JobService>,
     kernels: Kernels,
     token: watch::Receiver<Token>,
-    is_status_open: bool,
+    is_status_public: bool,
 ) -> Result<()> {
     let access =
-        |is_open| from_fn_with_state(Access { token: token.clone(), is_open }, access::check);
-    let figures = Router::new()
+        |is_public| from_fn_with_state(Access { token: token.clone(), is_public }, access::check);
+    let status_routes = Router::new()
         .route("/status", get(status))
         .route("/metrics", get(metrics))
         .route("/jobs/{id}/epochs", get(epochs))
-        .route_layer(access(is_status_open));
-    let results = models::routes(jobs.clone(), kernels)?
+        .route_layer(access(is_status_public));
+    let result_routes = models::routes(jobs.clone(), kernels)?
         .route("/signed-in", get(async || StatusCode::NO_CONTENT))
         .route("/jobs/{id}/files/{name}", get(file))
         .route_layer(access(false));
-    let router = figures
-        .merge(results)
+    let router = status_routes
+        .merge(result_routes)
         .route("/health", get(async || "ok\n"))
         .fallback(dashboard)
         .layer(map_response(add_security_headers))
@@ -101,18 +101,14 @@ async fn file(
 
 async fn dashboard(uri: Uri) -> Answer<impl IntoResponse> {
     let name = uri.path().strip_prefix('/').filter(|name| !name.is_empty()).unwrap_or("index.html");
-    let missing =
-        || Refusal(StatusCode::NOT_FOUND, "there is no such page; the dashboard is at /".into());
-    let file = Dashboard::get(name).ok_or_else(missing)?;
-    Ok((
-        [(header::CONTENT_TYPE, format!("{}; charset=utf-8", file.metadata.mimetype()))],
-        file.data,
-    ))
+    let file = Dashboard::get(name).context("there is no such page; the dashboard is at /")?;
+    let content_type = format!("{}; charset=utf-8", file.metadata.mimetype());
+    Ok(([(header::CONTENT_TYPE, content_type)], file.data))
 }
 
 async fn add_security_headers(response: Response) -> impl IntoResponse {
     let headers = [
-        (header::CONTENT_SECURITY_POLICY, POLICY),
+        (header::CONTENT_SECURITY_POLICY, CONTENT_SECURITY_POLICY),
         (header::X_CONTENT_TYPE_OPTIONS, "nosniff"),
         (header::CACHE_CONTROL, "no-store"),
     ];
@@ -134,6 +130,6 @@ impl Listener for LimitedListener {
 
 impl Connected<IncomingStream<'_, LimitedListener>> for Caller {
     fn connect_info(stream: IncomingStream<LimitedListener>) -> Self {
-        stream.io().caller()
+        stream.io().caller.clone()
     }
 }
