@@ -44,6 +44,15 @@ fn damage_never_panics_and_a_cut_never_passes() {
 }
 
 #[test]
+fn an_empty_training_or_test_set_is_refused() {
+    for counts in [[0, 9], [9, 0]] {
+        let [train, test] = counts.map(|count| Dataset::synthetic(9, 1).select(0..count));
+        let error = Job::new(Recipe::default(), Data { train, test }, None).err().unwrap();
+        assert!(error.to_string().contains("0 images of 5 x 7 are no data"), "{error}");
+    }
+}
+
+#[test]
 fn fields_that_a_caller_has_changed_are_checked() {
     let data = || Data { train: Dataset::synthetic(50, 1), test: Dataset::synthetic(9, 2) };
     let recipe = Recipe::parse("hidden = [4]", &[]).unwrap();

@@ -167,3 +167,13 @@ fn a_doubt_is_refused_with_what_to_do() {
     }
     import("W -", &[16, 4], Torch, Some(Shape::grey(4, 4))).unwrap();
 }
+
+#[test]
+fn a_model_that_lacks_parameters_is_not_exported() {
+    let mut model = model(&[4, 3, 2]);
+    model.parameters.truncate(5);
+    for name in ["model.onnx", "model.npz"] {
+        let error = export(&model, name.as_ref()).unwrap_err().to_string();
+        assert!(error.contains("its layers have 23 parameters, but it has 5"), "{name}: {error}");
+    }
+}

@@ -120,7 +120,7 @@ impl Model {
     }
 
     /// Checks that the fields fit one another. They are public, so a caller may have changed them.
-    pub(crate) fn check(&self) -> Result<()> {
+    pub fn check(&self) -> Result<()> {
         let widths = self.network.widths();
         let (shape, inputs) = (self.shape, widths[0]);
         ensure!(shape.pixels() == inputs, "it takes images of {shape}, but has {inputs} inputs");

@@ -45,6 +45,7 @@ impl Job {
         start.as_ref().map(Model::check).transpose()?;
         let (shape, other) = (train.shape(), test.shape());
         ensure!(other == shape, "the training images are {shape}, but the test images are {other}");
+        shape.check(train.len().min(test.len()))?;
         ensure!(train.has_labels(), "the training data has no labels");
         ensure!(test.has_labels(), "the test data has no labels");
         let first = &train.names()[usize::from(train.labels()[0])];

@@ -10,6 +10,7 @@ use crate::data::numpy::NpzWriter;
 
 /// The content of a file of this name. The extension decides the format.
 pub fn export(model: &Model, path: &Path) -> Result<Vec<u8>> {
+    model.check()?;
     match path.extension().unwrap_or_default().to_ascii_lowercase().to_str() {
         Some("onnx") => Ok(onnx::encode(model)),
         Some("npz") => npz(model),
