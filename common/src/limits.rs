@@ -5,9 +5,9 @@ pub const HIDDEN_LAYERS: usize = 64;
 pub const LAYER_WIDTH: usize = 65_536;
 pub const SHARDS: u32 = 1024;
 pub const EPOCHS: u64 = 1_000_000;
-/// For the activations and deltas of one shard in one step.
+/// The activations and deltas of one shard in one step.
 pub const ACTIVATION_BYTES: usize = 2 << 30;
-/// For the pixels of one split, decoded.
+/// The pixels of one split, decoded.
 pub const DATA_BYTES: usize = 4 << 30;
 pub const SAMPLES: usize = 100_000_000;
 pub const IMAGE_PIXELS: usize = 1 << 20;
@@ -23,6 +23,6 @@ pub const RECIPE_BYTES: u64 = 64 << 10;
 pub const MODEL_BYTES: u64 = 4 * PARAMETERS as u64 + (1 << 20);
 /// Room for the parameters, two moments and the history.
 pub const CHECKPOINT_BYTES: u64 = 3 * MODEL_BYTES;
-/// For a CSV, Parquet, npz or pickle file, and for what it unpacks to.
+/// A CSV, Parquet, npz or pickle file, and also what it unpacks to.
 pub const FILE_BYTES: u64 = 2 << 30;
 pub const PICTURE_PIXELS: u64 = 100_000_000;

@@ -9,7 +9,9 @@ pub enum Purpose {
     /// Made-up data and simulated faults.
     Testing = 0,
     Weights = 1,
+    /// Dealing the training samples to the shards, once per job.
     Deal = 2,
+    /// Shuffling one shard, once per epoch.
     Shuffle = 3,
     Distortion = 4,
     Dropout = 5,

@@ -20,7 +20,7 @@ impl Line {
         floats.div_ceil(Line::FLOATS)
     }
 
-    /// It does not stop at the first value that fails, so the compiler can vectorize it.
+    /// It looks at all the values instead of stopping early, so that the compiler vectorizes it.
     pub fn is_finite(&self) -> bool {
         self.0.iter().fold(true, |all, value| all & value.is_finite())
     }

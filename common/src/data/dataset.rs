@@ -39,16 +39,14 @@ impl Dataset {
     pub fn with_labels<Name: Ord + ToString>(mut self, labels: &[Name]) -> Result<Self> {
         let (count, found) = (self.len(), labels.len());
         ensure!(found == count, "there are {count} images, but {found} labels");
-        let mut distinct = BTreeMap::new();
-        for (place, label) in self.labels.iter_mut().zip(labels) {
-            let next = distinct.len() as u16;
-            *place = *distinct.entry(label).or_insert(next);
-            let limit = limits::CLASSES;
-            ensure!(distinct.len() <= limit, "the labels are past the limit of {limit} classes");
-        }
-        self.names = vec![String::new(); distinct.len()];
-        for (name, index) in distinct {
-            self.names[usize::from(index)] = name.to_string();
+        let (mut indices, limit) = (BTreeMap::new(), limits::CLASSES);
+        self.names.clear();
+        for (index, label) in self.labels.iter_mut().zip(labels) {
+            *index = *indices.entry(label).or_insert_with(|| {
+                self.names.push(label.to_string());
+                (self.names.len() - 1) as u16
+            });
+            ensure!(indices.len() <= limit, "the labels are past the limit of {limit} classes");
         }
         let names = all_names([&self]);
         self.with_names(names)
@@ -75,7 +73,7 @@ impl Dataset {
         &self.names
     }
 
-    /// Whether the images are like MNIST's: light on dark, and fitted into 20 of 28 pixels.
+    /// Whether nine in ten images are like MNIST's: light on dark, and fitted into 20 of 28 pixels.
     pub fn has_centred_digits(&self) -> bool {
         let is_fitted = |image: &&[u8]| {
             let lit = || (0..image.len()).filter(|&pixel| image[pixel] > 0);
@@ -104,7 +102,7 @@ impl Dataset {
         Self { shape, images: images.into(), labels, names }
     }
 
-    /// The labels as little-endian 16-bit numbers, after the images.
+    /// All the images, and then the labels as little-endian 16-bit numbers.
     pub fn to_bytes(&self) -> Vec<u8> {
         [&self.images[..], bytemuck::cast_slice(&self.labels)].concat()
     }
@@ -192,7 +190,7 @@ pub fn all_names<'a>(sets: impl IntoIterator<Item = &'a Dataset>) -> Vec<String>
     names
 }
 
-/// A key by which `2` sorts before `10`, and `fc2` before `fc10`.
+/// A sort key by which `2` sorts before `10`, and `fc2` before `fc10`.
 pub fn natural_order(name: &str) -> Vec<(usize, Vec<u8>)> {
     let runs = name.as_bytes().chunk_by(|a, b| a.is_ascii_digit() == b.is_ascii_digit());
     let key = |run: &[u8]| {

@@ -30,7 +30,7 @@ pub struct Distorter {
     column_weights: Vec<Vec<Line>>,
 }
 
-/// Each buffer has one entry per pixel, in rows of whole lines, unless it says otherwise.
+/// Each buffer has one entry per pixel, in rows padded to whole lines, unless it says otherwise.
 #[derive(Default)]
 struct Scratch {
     /// The image with a blank border: one pixel before each side and two after.
@@ -70,7 +70,7 @@ impl Distorter {
             });
             let Shape { height, width, channels } = self.shape;
             for channel in 0..channels {
-                dispatch!(kernels.0, simd => self.sample(simd, &image[channel..], scratch));
+                dispatch!(kernels.0, simd => self.interpolate(simd, &image[channel..], scratch));
                 let rows = floats_mut(out)[channel..].chunks_mut(width * channels).take(height);
                 for (out, row) in rows.zip(scratch.pixels.chunks(Line::count(width))) {
                     copy_every(out, channels, &floats(row)[..width], 1);
@@ -79,6 +79,7 @@ impl Distorter {
         });
     }
 
+    /// Draws the elastic distortion's noise, and smooths it along each row.
     #[inline(always)]
     fn draw_noise<S: Simd>(&self, simd: S, random: &mut Random, scratch: &mut Scratch) {
         let (row_lines, alpha) = (Line::count(self.shape.width), self.amounts.elastic_alpha as f32);
@@ -137,7 +138,7 @@ impl Distorter {
     }
 
     #[inline(always)]
-    fn sample<S: Simd>(&self, simd: S, image: &[u8], scratch: &mut Scratch) {
+    fn interpolate<S: Simd>(&self, simd: S, image: &[u8], scratch: &mut Scratch) {
         let Scratch { bordered, quads, sources, sampled, fractions, pixels, .. } = scratch;
         let Shape { height, width, channels } = self.shape;
         let stride = width + 3;
@@ -203,9 +204,9 @@ fn copy_every<T: Copy>(to: &mut [T], to_step: usize, from: &[T], from_step: usiz
 }
 
 #[inline(always)]
-fn clamp<S: Simd>(simd: S, value: f32x16<S>, most: usize) -> f32x16<S> {
+fn clamp<S: Simd>(simd: S, value: f32x16<S>, max: usize) -> f32x16<S> {
     let value = value.simd_gt(0.0).select(value, f32x16::splat(simd, 0.0));
-    value.simd_lt(most as f32).select(value, f32x16::splat(simd, most as f32))
+    value.simd_lt(max as f32).select(value, f32x16::splat(simd, max as f32))
 }
 
 #[inline(always)]

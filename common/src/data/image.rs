@@ -52,9 +52,9 @@ impl Shape {
         ensure!(count > 0 && self.pixels() > 0, "{count} images of {self} are no data");
         let limit = limits::IMAGE_PIXELS;
         ensure!(self.pixels() <= limit, "images of {self} are past the limit of {limit} pixels");
-        let (most, gib) = (limits::SAMPLES, limits::DATA_BYTES >> 30);
-        let fits = count <= most && count * self.pixels() <= limits::DATA_BYTES;
-        ensure!(fits, "{count} images of {self} are past the limit of {most} images and {gib} GiB");
+        let (max, gib) = (limits::SAMPLES, limits::DATA_BYTES >> 30);
+        let fits = count <= max && count * self.pixels() <= limits::DATA_BYTES;
+        ensure!(fits, "{count} images of {self} are past the limit of {max} images and {gib} GiB");
         Ok(())
     }
 }

@@ -20,13 +20,14 @@ pub fn exp<S: Simd>(simd: S, x: f32x16<S>) -> f32x16<S> {
     // ln 2 in two parts: the first has so few bits that its multiples are exact.
     const LN_2_HIGH: f32 = 355.0 / 512.0;
     const LN_2_LOW: f32 = (std::f64::consts::LN_2 - LN_2_HIGH as f64) as f32;
-    let halvings = (x * std::f32::consts::LOG2_E).round_ties_even();
-    let rest = x - halvings * LN_2_HIGH - halvings * LN_2_LOW;
+    // e^x = 2^n * e^rest, where `rest` is small enough for a short Taylor series.
+    let n = (x * std::f32::consts::LOG2_E).round_ties_even();
+    let rest = x - n * LN_2_HIGH - n * LN_2_LOW;
     let mut series = f32x16::splat(simd, 1.0 / 5040.0);
     for factorial in [720.0, 120.0, 24.0, 6.0, 2.0, 1.0, 1.0] {
         series = series * rest + 1.0 / factorial;
     }
-    let exponent = (halvings.to_int::<i32x16<S>>() + 127) << 23;
+    let exponent = (n.to_int::<i32x16<S>>() + 127) << 23;
     let power = f32x16::from_bits(fearless_simd::Bytes::bitcast(exponent));
     x.simd_lt(-40.0).select(f32x16::splat(simd, 0.0), series * power)
 }

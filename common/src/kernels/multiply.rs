@@ -36,7 +36,7 @@ pub struct Product<'a> {
     /// In lines, at most [`PANEL_LINES`].
     pub width: usize,
     pub start: Start<'a>,
-    /// Any number of (rows, width) matrices without gaps.
+    /// Any number of contiguous (rows, width) matrices, one after another.
     pub addends: &'a [Line],
     /// (rows, width), with rows `out_stride` lines apart.
     pub out: &'a mut [Line],
@@ -60,7 +60,7 @@ pub enum Start<'a> {
     Zero,
     /// The same row for every row of the output.
     Row(&'a [Line]),
-    /// What the output holds, to carry on a chain longer than one mask.
+    /// What the output already holds. This continues a sum over more than 64 columns.
     Out,
 }
 
@@ -99,7 +99,7 @@ fn register_holds_a_line<S: Simd>(_: S) -> bool {
     size_of::<S::f32s>() == Line::BYTES
 }
 
-/// Does whole groups of `ROWS` rows, if that is cheaper than single ones. Returns the rows done.
+/// Walks whole groups of `ROWS` rows, unless single rows are cheaper. Returns how many rows it did.
 #[inline(always)]
 fn walk_together<S: Simd, const WIDTH: usize, const ROWS: usize>(
     simd: S,

@@ -17,9 +17,9 @@ pub enum Activation {
 #[derive(Clone, Debug, PartialEq)]
 pub struct ActivationLayer {
     pub function: Activation,
-    /// The matrix of a block that it changes.
+    /// The index, in a block's `activations` and `deltas`, of the matrix that it changes.
     pub(crate) matrix: usize,
-    /// The share of units kept by a dropout that follows, which divides the outputs by it; else 1.
+    /// A dropout that follows divides the outputs by this, which `backward` undoes. Without one, 1.
     pub(crate) kept_share: f32,
 }
 

@@ -12,12 +12,12 @@ use crate::tensor::{Line, PARALLEL_LINES, floats};
 /// About what a second-level cache holds. Prefetching pays only for operands larger than this.
 const CACHE_LINES: usize = (1 << 20) / Line::BYTES;
 
-/// A matrix that is never written out: row `i` is the `i`th factor times the lines.
+/// A matrix that is never stored, given as `(factors, row)`. Its row `i` is `factors[i] * row`.
 pub type OuterProduct<'a> = (&'a [f32], &'a [Line]);
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Dense {
-    /// It reads this matrix of a block, whose masks must be current, and writes the next one.
+    /// It reads a block's `activations[matrix]`, whose masks must be current, and writes the next.
     matrix: usize,
     pub(crate) packing: Packing,
     /// The layout of the transposed weights that the backward pass multiplies by.
@@ -51,12 +51,12 @@ impl Dense {
             return;
         }
         out.resize((outputs + 1) * Line::count(inputs), Line::ZERO);
-        let per_thread = if out.len() > PARALLEL_LINES / 4 { 1 } else { usize::MAX };
+        let min_chunk = if out.len() > PARALLEL_LINES / 4 { 1 } else { usize::MAX };
         let mut rest = &mut out[..];
         let panels: Vec<_> = (self.transposed.panels.iter())
             .map_while(|to| Some((to, rest.split_off_mut(..to.width * (outputs + 1))?)))
             .collect();
-        panels.into_par_iter().with_min_len(per_thread).for_each(|(to, weights)| {
+        panels.into_par_iter().with_min_len(min_chunk).for_each(|(to, weights)| {
             for from in &self.packing.panels {
                 for to_line in 0..to.width {
                     let input = (to.column + to_line) * Line::FLOATS;

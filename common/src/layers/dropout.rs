@@ -13,7 +13,7 @@ const DRAWS: usize = 64;
 pub struct Dropout {
     /// The share of units that it drops.
     pub(crate) rate: f64,
-    /// The matrix of a block that it changes.
+    /// The index, in a block's `activations` and `deltas`, of the matrix that it changes.
     pub(crate) matrix: usize,
 }
 

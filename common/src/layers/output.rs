@@ -40,12 +40,12 @@ impl Output {
         classes: usize,
         outputs: &mut [Line],
     ) -> (f32, f32) {
-        let highest = |top: f32, &logit: &f32| if logit > top { logit } else { top };
-        let top = floats(logits)[..classes].iter().fold(logits[0].0[0], highest);
+        let higher = |max: f32, &logit: &f32| if logit > max { logit } else { max };
+        let max_logit = floats(logits)[..classes].iter().fold(logits[0].0[0], higher);
         dispatch!(kernels.0, simd => {
             for (output, logit) in outputs.iter_mut().zip(logits) {
                 *output = store(match self {
-                    Output::Softmax => exp(simd, load(simd, logit) - top),
+                    Output::Softmax => exp(simd, load(simd, logit) - max_logit),
                     Output::Sigmoid => sigmoid(simd, load(simd, logit)),
                 });
             }
@@ -56,7 +56,7 @@ impl Output {
         if self == Output::Softmax {
             outputs.iter_mut().for_each(|output| *output /= total);
         }
-        (top, total)
+        (max_logit, total)
     }
 }
 
@@ -78,7 +78,7 @@ impl Criterion {
     fn sample_loss(
         &self,
         logits: &[f32],
-        (top, total): (f32, f32),
+        (max_logit, total): (f32, f32),
         label: usize,
         outputs: &mut [f32],
     ) -> f32 {
@@ -93,8 +93,8 @@ impl Criterion {
             // The loss is taken from the logits, since a probability may have been flushed to zero.
             return match self.output {
                 Output::Softmax => {
-                    let all_gaps: f32 = logits.iter().map(|logit| top - logit).sum();
-                    logf(total) + bonus * (top - logits[label]) + base * all_gaps
+                    let gaps: f32 = logits.iter().map(|logit| max_logit - logit).sum();
+                    logf(total) + bonus * (max_logit - logits[label]) + base * gaps
                 }
                 Output::Sigmoid => {
                     let softplus = |x: f32| (x + x.abs()) / 2.0 + log1pf(expf(-x.abs()));

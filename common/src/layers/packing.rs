@@ -19,11 +19,12 @@ pub struct Packing {
     pub panels: Vec<Panel>,
 }
 
+/// The weights and biases of as many outputs as one product computes.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Panel {
-    /// The line of the buffer at which it starts.
+    /// The line of the buffer at which the panel starts.
     pub offset: usize,
-    /// The line of the layer's outputs at which it starts.
+    /// Its first output, counted in lines.
     pub column: usize,
     /// Lines per row.
     pub width: usize,

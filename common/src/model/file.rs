@@ -3,6 +3,7 @@
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
+use lockstep_files::{self as files, Access};
 use ndarray::ArrayViewD;
 use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};
@@ -12,7 +13,6 @@ use sha2::{Digest, Sha256};
 use super::network::{Functions, Network};
 use crate::data::image::Shape;
 use crate::limits;
-use lockstep_files::{self as files, Access};
 
 const FORMAT_VERSION: u32 = 1;
 

@@ -76,10 +76,8 @@ impl Network {
 
     /// The width of the inputs, then that of each layer that does not work in place.
     pub fn widths(&self) -> Vec<usize> {
-        [self.inputs]
-            .into_iter()
-            .chain(self.layers.iter().filter_map(Layer::output_width))
-            .collect()
+        let outputs = self.layers.iter().filter_map(Layer::output_width);
+        [self.inputs].into_iter().chain(outputs).collect()
     }
 
     /// The number of parameters, without padding.

@@ -22,7 +22,7 @@ pub struct Evaluation {
 pub struct Prediction {
     /// An index into the model's classes.
     pub class: usize,
-    /// Those of a sigmoid output need not add up to 1.
+    /// One for each class. With a sigmoid output they need not add up to 1.
     pub probabilities: Vec<f32>,
 }
 
@@ -131,7 +131,7 @@ fn map_logits<T: Clone + Default + Send>(
     predictions
 }
 
-/// Of equal scores the first wins.
+/// The index of the highest score. A tie goes to the first.
 fn argmax(scores: &[f32]) -> usize {
     (0..scores.len()).fold(0, |best, index| if scores[index] > scores[best] { index } else { best })
 }

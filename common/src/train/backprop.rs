@@ -48,7 +48,7 @@ impl Backprop {
             prepared: vec![Vec::new(); network.layers().len()],
             blocks: Vec::new(),
             blocks_in_use: 0,
-            blocks_per_shard: plan.shard_rows().div_ceil(MASK_BITS),
+            blocks_per_shard: plan.shard_batch_size().div_ceil(MASK_BITS),
             max_group_shards: 1 << (GROUP_BYTES / plan.activation_bytes()).max(1).ilog2(),
             earlier_groups: vec![Reducer::default(); network.tile_count()],
             plan,
@@ -68,7 +68,7 @@ impl Backprop {
         let group_shards = node.count().min(self.max_group_shards);
         self.blocks_in_use = group_shards as usize * self.blocks_per_shard;
         while self.blocks.len() < self.blocks_in_use {
-            self.blocks.push(Block::new(&network.widths(), plan.shard_rows().min(MASK_BITS)));
+            self.blocks.push(Block::new(&network.widths(), plan.shard_batch_size().min(MASK_BITS)));
         }
 
         self.earlier_groups.iter_mut().for_each(Reducer::clear);
@@ -115,8 +115,8 @@ impl Backprop {
         let mut blocks = std::mem::take(&mut self.blocks);
         let (kernels, layers) = (self.kernels, self.plan.network.layers());
         let criterion = self.plan.recipe.criterion();
-        let most = BLOCKS_TOGETHER * MASK_BITS / self.plan.shard_rows().min(MASK_BITS);
-        let together = self.blocks_in_use.div_ceil(rayon::current_num_threads()).min(most);
+        let max_blocks = BLOCKS_TOGETHER * MASK_BITS / self.plan.shard_batch_size().min(MASK_BITS);
+        let together = self.blocks_in_use.div_ceil(rayon::current_num_threads()).min(max_blocks);
         let chunks = blocks[..self.blocks_in_use].par_chunks_mut(together);
         chunks.enumerate().for_each(|(chunk, blocks)| {
             for (index, block) in (chunk * together..).zip(blocks.iter_mut()) {

@@ -27,7 +27,7 @@ pub struct Job {
     /// The samples held out from the training set, if the recipe asks for any.
     pub validation: Option<Dataset>,
     train: Dataset,
-    /// The samples that are trained on, in the order in which they are dealt to the shards.
+    /// Indices into `train`, without the validation samples. They are dealt to the shards in turn.
     deal: Vec<u32>,
     start: Option<Model>,
 }
@@ -39,7 +39,7 @@ impl Job {
         Ok(Self { id, ..job })
     }
 
-    /// Makes a job again, without the pass over the data that found its id.
+    /// For a job whose id is known. It saves the time that hashing the data takes.
     pub fn with_id(id: String, recipe: Recipe, data: Data, start: Option<Model>) -> Result<Self> {
         let (recipe, Data { train, test }) = (recipe.resolve()?, data);
         start.as_ref().map(Model::check).transpose()?;
@@ -51,38 +51,31 @@ impl Job {
         let first = &train.names()[usize::from(train.labels()[0])];
         let varies = train.labels().iter().any(|&label| label != train.labels()[0]);
         ensure!(varies, "every training label is {first:?}; at least two classes are needed");
-        let names = match &start {
-            Some(start) => start.classes.clone(),
-            None => {
-                ensure!(
-                    test.names().iter().any(|name| train.names().contains(name)),
-                    "the test data has none of the training data's classes: {:?} against {:?}",
-                    test.names()[0],
-                    train.names()[0]
-                );
-                all_names([&train, &test])
-            }
-        };
+        if start.is_none() && !test.names().iter().any(|name| train.names().contains(name)) {
+            let examples = format!("{:?} against {:?}", test.names()[0], train.names()[0]);
+            bail!("the test data has none of the training data's classes: {examples}");
+        }
+        let start_names = start.as_ref().map(|start| start.classes.clone());
+        let names = start_names.unwrap_or_else(|| all_names([&train, &test]));
         let (classes, limit) = (names.len(), limits::CLASSES);
         ensure!(classes <= limit, "{classes} classes are past the limit of {limit}");
         let (train, test) = (train.with_names(names.clone())?, test.with_names(names)?);
 
-        let mut deal: Vec<u32> = (0..train.len() as u32).collect();
+        let count = train.len();
+        let mut deal: Vec<u32> = (0..count as u32).collect();
         if recipe.shuffle {
             Random::new(recipe.seed, Purpose::Deal, 0, 0).shuffle(&mut deal);
         }
         let held_out = match recipe.validation {
-            share if share < 1.0 => libm::round(share * train.len() as f64) as usize,
-            count => count as usize,
+            share if share < 1.0 => libm::round(share * count as f64) as usize,
+            samples => samples as usize,
         };
-        let count = train.len();
         ensure!(
             held_out < count,
             "`validation` holds out {held_out} of {count} samples, which leaves none to train on"
         );
-        let held_out = deal.split_off(train.len() - held_out);
-        let validation = (!held_out.is_empty())
-            .then(|| train.select(held_out.iter().map(|&index| index as usize)));
+        let indices = deal.split_off(count - held_out).into_iter().map(|index| index as usize);
+        let validation = (held_out > 0).then(|| train.select(indices));
 
         let plan = Plan::new(recipe, shape, classes, deal.len())?;
         if let Some(start) = &start {

@@ -36,7 +36,7 @@ impl LocalSteps {
                     let rate = plan.learning_rate(step) * warmup;
                     let update = Update::new(&plan.recipe, rate, count, samples);
                     loss += backprop.propagate(&self.copy, step, shard);
-                    // A copy that diverges stays so, and is noticed when the copies are averaged.
+                    // A value that is not finite stays in the copy, so averaging will notice it.
                     backprop.apply_gradient(update, &mut self.copy);
                 }
             }

@@ -36,8 +36,8 @@ pub fn update_tiles(
     };
     let states: Vec<TileState> = parameters.map(state).collect();
     let lines: usize = states.iter().map(|state| state.parameters.len()).sum();
-    let per_thread = if lines * passes > PARALLEL_LINES { 1 } else { usize::MAX };
-    states.into_par_iter().enumerate().with_min_len(per_thread).all(|(index, state)| {
+    let min_chunk = if lines * passes > PARALLEL_LINES { 1 } else { usize::MAX };
+    states.into_par_iter().enumerate().with_min_len(min_chunk).all(|(index, state)| {
         let is_frozen = !plan.recipe.biases && tiles[index].is_biases;
         is_frozen || update(index, state)
     })
@@ -47,6 +47,7 @@ pub fn update_tiles(
 #[derive(Clone, Copy)]
 pub struct Update {
     rule: Rule,
+    /// One over the number of samples, which turns their summed gradient into the mean.
     per_sample: f32,
     /// Weight decay that is added to the gradient (SGD, Adam).
     decay: f32,
@@ -68,7 +69,7 @@ impl Update {
         Self::new(&plan.recipe, plan.learning_rate(step), step + 1, plan.positions(step).len())
     }
 
-    /// `count` numbers the step from 1, since the moments were last zero.
+    /// `count` is 1 for the first step after the moments were zero, 2 for the next, and so on.
     pub fn new(recipe: &Recipe, mut rate: f64, count: u64, samples: usize) -> Self {
         let (decay, shrink) = match recipe.optimizer {
             Optimizer::AdamW => (0.0, 1.0 - rate * recipe.weight_decay),
@@ -120,6 +121,7 @@ impl Update {
         })
     }
 
+    /// Moves each line of parameters against `direction(its index, its mean gradient)`.
     #[inline(always)]
     fn descend<S: Simd>(
         self,
@@ -129,7 +131,7 @@ impl Update {
         mut direction: impl FnMut(usize, f32x16<S>) -> f32x16<S>,
     ) -> bool {
         assert_eq!(parameters.len(), factors.len() * row.len());
-        // Without weight decay its terms change no bit.
+        // Without weight decay, skipping its terms changes no bit.
         let decays = self.decay != 0.0 || self.shrink != 1.0;
         // As integers, infinity and every NaN are larger than any finite absolute value.
         let (mut largest, mut index) = (u32x16::splat(simd, 0), 0);

@@ -1,5 +1,6 @@
 //! A recipe applied to the sizes of a data set: which samples each step takes, and at what rate.
 //!
+//! An *item* is a sample's index in its shard, and a *position* its index in the whole epoch.
 //! With `S` shards, batch size `B` and `N` samples, position `p` of an epoch is item `p / S` of
 //! shard `p % S`. Step `t` takes positions `t * B..min((t + 1) * B, N)`: each sample counts once.
 
@@ -34,12 +35,11 @@ impl Plan {
         let widths = [&[shape.pixels()], &recipe.hidden[..], &[classes]].concat();
         let network = Network::with_dropout(&widths, Functions::of(&recipe), recipe.dropout)?;
         let plan = Self { recipe, shape, classes, samples, network, shards };
+        let (samples, mib) = (plan.shard_batch_size(), limits::ACTIVATION_BYTES >> 20);
         ensure!(
             plan.activation_bytes() <= limits::ACTIVATION_BYTES,
-            "one shard's {} samples in a step need more than the limit of {} MiB of activations; \
-             lower `batch_size` or raise `shards`",
-            plan.shard_rows(),
-            limits::ACTIVATION_BYTES >> 20
+            "one shard's {samples} samples in a step need more than the limit of {mib} MiB of \
+             activations; lower `batch_size` or raise `shards`"
         );
         Ok(plan)
     }
@@ -62,7 +62,7 @@ impl Plan {
         steps.div_ceil(self.steps_per_epoch())
     }
 
-    /// The first count of steps above `steps` at which an epoch, or the job, ends.
+    /// Given the steps done, how many will be done when the next epoch, or the job, ends.
     pub fn next_epoch_end(&self, steps: u64) -> u64 {
         self.steps().min(self.epochs_in(steps + 1) * self.steps_per_epoch())
     }
@@ -112,7 +112,7 @@ impl Plan {
         self.items_before(positions.start, shard)..self.items_before(positions.end, shard)
     }
 
-    /// A sample's number across all shards, which seeds its distortion and dropout in any order.
+    /// A sample's number across all shards. It seeds the sample's distortion and dropout.
     pub(crate) fn sample_number(&self, shard: u32, item: u32) -> u64 {
         u64::from(item) * u64::from(self.shards) + u64::from(shard)
     }
@@ -146,14 +146,14 @@ impl Plan {
     }
 
     /// The most samples that a step takes from one shard.
-    pub(crate) fn shard_rows(&self) -> usize {
+    pub(crate) fn shard_batch_size(&self) -> usize {
         self.positions(0).len().div_ceil(self.shards as usize)
     }
 
     /// The size of the activations and deltas of one shard in one step.
     pub fn activation_bytes(&self) -> usize {
         let lines: usize = self.network.widths().into_iter().map(Line::count).sum();
-        self.shard_rows() * (2 * lines - Line::count(self.shape.pixels())) * Line::BYTES
+        self.shard_batch_size() * (2 * lines - Line::count(self.shape.pixels())) * Line::BYTES
     }
 
     pub(crate) fn learning_rate(&self, step: u64) -> f64 {
@@ -196,7 +196,7 @@ mod tests {
             for step in epoch {
                 let rows = (0..shards).map(|shard| plan.items(step, shard).len());
                 assert_eq!(rows.clone().sum::<usize>(), plan.positions(step).len());
-                assert!(rows.max().unwrap() <= plan.shard_rows());
+                assert!(rows.max().unwrap() <= plan.shard_batch_size());
             }
             assert_eq!(plan.samples_in(plan.steps()), 10 * samples as u64);
         }

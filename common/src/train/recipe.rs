@@ -76,6 +76,7 @@ pub enum Init {
     Zeros,
 }
 
+/// The standard deviation of the initial weights.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(expecting = "a number, \"inputs^-0.5\" or \"outputs^-0.5\"")]
 pub enum Sigma {
@@ -159,7 +160,7 @@ impl Recipe {
     pub fn parse(text: &str, settings: &[String]) -> Result<Self> {
         let mut table: Table = text.parse()?;
         for setting in settings {
-            set(&mut table, setting)?;
+            apply_setting(&mut table, setting)?;
         }
         table.keys().try_for_each(|key| check_key(key))?;
         let one_line = |e: toml::de::Error| anyhow!(e.to_string().trim().replace('\n', " "));
@@ -213,7 +214,7 @@ impl Recipe {
         let largest = f64::from(f32::MAX);
         let fraction = (0.0..1.0, "at least 0 and below 1");
         let positive = (smallest..largest, "above 0, and a 32-bit float");
-        let size = (0.0..largest, "at least 0, and a 32-bit float");
+        let not_negative = (0.0..largest, "at least 0, and a 32-bit float");
         let pixels = (0.0..1e4, "at least 0 and below 10000");
         let input = (-1e4..1e4, "between -10000 and 10000");
         let share = (0.0..1f64.next_up(), "from 0 to 1");
@@ -231,9 +232,9 @@ impl Recipe {
             ("betas", self.betas[0], &fraction),
             ("betas", self.betas[1], &fraction),
             ("epsilon", self.epsilon, &positive),
-            ("weight_decay", self.weight_decay, &size),
+            ("weight_decay", self.weight_decay, &not_negative),
             ("warmup", self.warmup, &(0.0..1.0, "a share of the steps, at least 0 and below 1")),
-            ("validation", self.validation, &size),
+            ("validation", self.validation, &not_negative),
             ("rotation", self.rotation, &(0.0..180f64.next_up(), "from 0 to 180 degrees")),
             ("scale", self.scale, &fraction),
             ("stretch", self.stretch, &fraction),
@@ -256,19 +257,17 @@ impl Recipe {
             ensure!(is_normal, "`init_sigma` needs an `init` of `normal` or `truncated_normal`");
         }
         let Self { validation, batch_size, sync_every, sync_warmup, epochs, steps, .. } = *self;
-        ensure!(
-            validation < 1.0 || validation.fract() == 0.0,
-            "`validation` must be a share below 1 or a whole number of samples, not {validation}"
-        );
+        let meaning = "a share below 1 or a whole number of samples";
+        let is_allowed = validation < 1.0 || validation.fract() == 0.0;
+        ensure!(is_allowed, "`validation` must be {meaning}, not {validation}");
 
-        let counts = [
-            ("batch_size", Some(self.batch_size as u64), limits::SAMPLES as u64),
-            ("epochs", self.epochs, limits::EPOCHS),
-            ("steps", self.steps, u64::from(u32::MAX)),
-            ("sync_every", Some(self.sync_every), u64::from(u32::MAX)),
+        for (key, count, limit) in [
+            ("batch_size", Some(batch_size as u64), limits::SAMPLES as u64),
+            ("epochs", epochs, limits::EPOCHS),
+            ("steps", steps, u64::from(u32::MAX)),
+            ("sync_every", Some(sync_every), u64::from(u32::MAX)),
             ("shards", self.shards.map(u64::from), u64::from(limits::SHARDS)),
-        ];
-        for (key, count, limit) in counts {
+        ] {
             let count = count.unwrap_or(1);
             ensure!((1..=limit).contains(&count), "`{key}` must be from 1 to {limit}, not {count}");
         }
@@ -286,7 +285,7 @@ impl Recipe {
     }
 }
 
-fn set(table: &mut Table, setting: &str) -> Result<()> {
+fn apply_setting(table: &mut Table, setting: &str) -> Result<()> {
     let Some((key, value)) = setting.split_once('=') else {
         bail!("expected KEY=VALUE, found {setting:?}")
     };
@@ -313,7 +312,7 @@ fn check_key(key: &str) -> Result<()> {
     if known.contains_key(key) {
         return Ok(());
     }
-    if let Some(nearest) = nearest(key, known.keys()) {
+    if let Some(nearest) = nearest_key(key, known.keys()) {
         bail!("unknown key {key:?}; the nearest real one is `{nearest}`");
     }
     let keys: Vec<_> = known.keys().map(String::as_str).collect();
@@ -321,7 +320,7 @@ fn check_key(key: &str) -> Result<()> {
 }
 
 /// The key of which `word` is a misspelling, a part or the initials, if there is one.
-fn nearest<'a>(word: &str, keys: impl Iterator<Item = &'a String>) -> Option<&'a String> {
+fn nearest_key<'a>(word: &str, keys: impl Iterator<Item = &'a String>) -> Option<&'a String> {
     const MIN_SIMILARITY: f64 = 0.85;
     let word = word.to_lowercase();
     let similarity = |key: &str| {

@@ -29,7 +29,7 @@ impl Trainer {
         &self.backprop.plan
     }
 
-    /// Takes the whole shards to compute on from now on. Computing on any other is a bug.
+    /// Replaces the shards that it holds. Each must be complete. Computing on any other panics.
     pub fn hold(&mut self, shards: BTreeMap<u32, Arc<Dataset>>) {
         assert!(shards.iter().all(|(&shard, data)| data.len() == self.plan().shard_samples(shard)));
         self.backprop.shards.hold(shards);
