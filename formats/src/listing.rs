@@ -6,7 +6,7 @@ use anyhow::Result;
 use lockstep_common::natural_order;
 use walkdir::{DirEntry, WalkDir};
 
-/// Sorted. Hidden files and folders are left out, and so is what macOS adds to a zip file.
+/// In natural order. It leaves out hidden files and folders, and what macOS adds to a zip file.
 pub fn visible_files(folder: &Path, depth: usize) -> Result<Vec<PathBuf>> {
     let is_visible = |entry: &DirEntry| {
         let name = entry.file_name().to_string_lossy();

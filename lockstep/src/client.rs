@@ -15,7 +15,7 @@ const UPLOAD_RETRY: Duration = Duration::from_millis(500);
 /// The largest status. It has room for a thousand jobs that have each been in several sweeps.
 const STATUS_BYTES: usize = 64 << 20;
 
-/// It connects again by itself, so it outlasts a restart of the coordinator.
+/// It reconnects by itself, so it still works after the coordinator has restarted.
 pub struct ClusterClient {
     client: Client,
     address: Address,
@@ -35,7 +35,7 @@ pub struct JobRequest {
 pub struct Unreachable;
 
 impl JobRequest {
-    /// The files of the data and of any starting model. Their hashes are put into the submission.
+    /// Returns the files of the data and any starting model, and names them in the submission.
     pub fn pack(&mut self) -> (InputFile, Option<InputFile>) {
         let (data, start) = (InputFile::of_data(&self.inputs.data), self.start_file.take());
         self.submission.data = data.hash.clone();
@@ -49,12 +49,12 @@ impl ClusterClient {
         Ok(Self::new(address, connect(address, token.load(address)?.as_ref()).await?))
     }
 
-    /// The status may be open to all. So if the user named no token, and the one that was found is
-    /// another coordinator's, this connects without it.
+    /// The status may be open to all. So if the user named no token, and the one published on this
+    /// machine is another coordinator's, this connects without it.
     pub async fn connect_for_status(address: &Address, token: &TokenSource) -> Result<Self> {
-        let was_found = matches!(token, TokenSource::Published);
+        let is_published = matches!(token, TokenSource::Published);
         match Self::connect(address, token).await {
-            Err(error) if was_found && error.is::<WrongCertificate>() => {
+            Err(error) if is_published && error.is::<WrongCertificate>() => {
                 Ok(Self::new(address, connect(address, None).await?))
             }
             client => client,

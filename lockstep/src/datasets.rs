@@ -1,7 +1,7 @@
 //! Data sets by name or by path.
 //!
-//! A known name wins over a folder of that name, which `./` in front chooses. A `shape` is needed
-//! where images are flat rows and not grey squares.
+//! A known name wins over a folder of that name; write `./mnist` for the folder. A `shape` is
+//! needed where images are flat rows and not grey squares.
 
 use std::path::Path;
 
@@ -15,18 +15,18 @@ use crate::download::DOWNLOADABLE;
 /// The name of the data set inside the binary.
 pub const MNIST: &str = "mnist";
 
-/// That split, or all the images if they are not split.
+/// Reads one split, or all the images if they are not split.
 pub fn read(data: &Path, split: Split, shape: Option<Shape>) -> Result<Dataset> {
     find_files(data, shape)?.map_or_else(|| mnist(split), |source| source.read(split))
 }
 
-/// Each split that it has, or else all its images, with `None` for their split.
+/// Reads every split. Images that are not split come as one set, with `None` for its split.
 pub fn read_all(data: &Path, shape: Option<Shape>) -> Result<Vec<(Option<Split>, Dataset)>> {
-    let (source, mut parts) = (find_files(data, shape)?, Vec::new());
+    let (source, mut splits) = (find_files(data, shape)?, Vec::new());
     for split in Split::ALL {
-        parts.extend(exact_split(&source, split)?.map(|data| (Some(split), data)));
+        splits.extend(find_split(&source, split)?.map(|data| (Some(split), data)));
     }
-    Ok(if parts.is_empty() { vec![(None, read(data, Split::Train, shape)?)] } else { parts })
+    Ok(if splits.is_empty() { vec![(None, read(data, Split::Train, shape)?)] } else { splits })
 }
 
 /// What a job trains and is tested on. Without a labelled test set, a part is held out as one.
@@ -35,7 +35,7 @@ pub fn load(data: &Path, test_data: Option<&Path>, shape: Option<Shape>) -> Resu
     let train = || source.as_ref().map_or_else(|| mnist(Split::Train), |it| it.read(Split::Train));
     let test = || match test_data {
         Some(test_data) => read(test_data, Split::Test, shape).map(Some),
-        None => Ok(exact_split(&source, Split::Test)?.filter(Dataset::has_labels)),
+        None => Ok(find_split(&source, Split::Test)?.filter(Dataset::has_labels)),
     };
     let (train, test) = rayon::join(train, test);
     let train = train?;
@@ -45,18 +45,16 @@ pub fn load(data: &Path, test_data: Option<&Path>, shape: Option<Shape>) -> Resu
          If their size is another, give it with --shape",
         train.shape()
     );
-    match test? {
-        Some(test) => Ok(Data { train, test }),
-        None => Data::hold_out(train).inspect(|Data { test, .. }| {
-            let count = test.len();
-            warn!(
-                "{data:?} has no labelled test set, so {count} of its images are held out as one"
-            );
-        }),
+    if let Some(test) = test? {
+        return Ok(Data { train, test });
     }
+    let sets = Data::hold_out(train)?;
+    let count = sets.test.len();
+    warn!("{data:?} has no labelled test set, so {count} of its images are held out as one");
+    Ok(sets)
 }
 
-/// Downloads them if need be. `None` stands for the MNIST inside the binary.
+/// A data set's files, which are downloaded if need be. `None` is the MNIST inside the binary.
 fn find_files(data: &Path, shape: Option<Shape>) -> Result<Option<Source>> {
     let path = match DOWNLOADABLE.iter().find(|known| data.as_os_str() == known.name) {
         _ if data.as_os_str() == MNIST => return Ok(None),
@@ -66,8 +64,8 @@ fn find_files(data: &Path, shape: Option<Shape>) -> Result<Option<Source>> {
     Ok(Some(Source { path, shape }))
 }
 
-fn exact_split(source: &Option<Source>, split: Split) -> Result<Option<Dataset>> {
-    source.as_ref().map_or_else(|| mnist(split).map(Some), |source| source.part(Some(split)))
+fn find_split(source: &Option<Source>, split: Split) -> Result<Option<Dataset>> {
+    source.as_ref().map_or_else(|| mnist(split).map(Some), |source| source.find(Some(split)))
 }
 
 fn mnist(split: Split) -> Result<Dataset> {

@@ -96,13 +96,9 @@ impl RemoteDataset<'_> {
         let cache = std::env::var_os("LOCKSTEP_CACHE").map(PathBuf::from);
         let cache = cache.or_else(|| Some(dirs::cache_dir()?.join("lockstep")));
         let cache = cache.context("there is no home folder to download to; set LOCKSTEP_CACHE")?;
-        match std::env::var("LOCKSTEP_MIRROR") {
-            Ok(server) => {
-                let mirror = format!("{}/{}", server.trim_end_matches('/'), self.name);
-                RemoteDataset { mirrors: &[&mirror], ..*self }.fetch_into(&cache)
-            }
-            Err(_) => self.fetch_into(&cache),
-        }
+        let Ok(server) = std::env::var("LOCKSTEP_MIRROR") else { return self.fetch_into(&cache) };
+        let mirror = format!("{}/{}", server.trim_end_matches('/'), self.name);
+        RemoteDataset { mirrors: &[&mirror], ..*self }.fetch_into(&cache)
     }
 
     pub fn fetch_into(&self, cache: &Path) -> Result<PathBuf> {
@@ -128,10 +124,8 @@ impl RemoteDataset<'_> {
                 Err(error) => failures += &format!("\n  {url}: {error:#}"),
             }
         }
-        bail!(
-            "cannot download {}; get its files another way, and name their folder with --data{failures}",
-            self.name
-        )
+        let advice = "get its files another way, and name their folder with --data";
+        bail!("cannot download {}; {advice}{failures}", self.name)
     }
 }
 
@@ -154,13 +148,12 @@ impl RemoteFile<'_> {
         let (config, timeout) = (ureq::Agent::config_builder(), Some(TIMEOUT));
         let config = config.timeout_resolve(timeout).timeout_connect(timeout);
         let agent: ureq::Agent = config.timeout_per_read(timeout).build().into();
-        let body = agent.get(url).call()?.into_body().into_reader();
+        let body = agent.get(url).call()?.into_body().into_reader().take(self.bytes + 1);
 
         let style = ProgressStyle::with_template("{msg} {wide_bar} {bytes}/{total_bytes}")?;
         let bar = ProgressBar::new(self.bytes).with_style(style).with_message(self.name.to_owned());
+        let mut body = bar.with_finish(ProgressFinish::AndClear).wrap_read(body);
         let mut bytes = Vec::new();
-        let mut body =
-            bar.with_finish(ProgressFinish::AndClear).wrap_read(body.take(self.bytes + 1));
         body.read_to_end(&mut bytes).context("the download is cut off")?;
         self.check(&bytes).map(|()| bytes)
     }

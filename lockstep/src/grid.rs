@@ -1,6 +1,7 @@
 //! The jobs of a sweep: every combination of the values that are given for its keys.
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
+use itertools::Itertools;
 use lockstep_common::limits;
 
 /// The share of the training set by which a sweep is ranked, if the recipe holds out none.
@@ -9,29 +10,25 @@ pub const DEFAULT_VALIDATION: f64 = 0.1;
 /// Each job's `KEY=VALUE` settings, with the last key changing fastest. An axis is `KEY=A,B,C`, and
 /// must not have a key of the `fixed` settings. Without axes there is one job, with no settings.
 pub fn points(axes: &[String], fixed: &[String]) -> Result<Vec<Vec<String>>> {
-    let mut points = vec![Vec::new()];
-    for axis in axes {
+    let mut choices = Vec::<Vec<String>>::new();
+    for (index, axis) in axes.iter().enumerate() {
         let (key, values) = split_setting(axis)
             .with_context(|| format!("expected --sweep KEY=A,B,C, found {axis:?}"))?;
-        ensure!(
-            !matches!(key, "data" | "validation"),
-            "`{key}` cannot be swept, since jobs must be ranked on the same footing"
-        );
+        if let "data" | "validation" = key {
+            bail!("`{key}` cannot be swept, since jobs must be ranked on the same footing");
+        }
         // `epochs` and `steps` replace each other, so they count as one key.
         let is_length = |key| matches!(key, "epochs" | "steps");
-        let mut taken = fixed.iter().chain(&points[0]).filter_map(|setting| split_setting(setting));
+        let mut taken = fixed.iter().chain(&axes[..index]).filter_map(|text| split_setting(text));
         let clash = taken.find(|&(other, _)| other == key || is_length(other) && is_length(key));
         ensure!(clash.is_none(), "`{key}` is given twice, by --set or --sweep");
         let values = split_values(values);
         ensure!(!values.contains(&""), "--sweep {axis} has an empty value");
-        let (count, limit) = (points.len() * values.len(), limits::SWEEP_JOBS);
+        choices.push(values.iter().map(|value| format!("{key}={value}")).collect());
+        let (count, limit) = (choices.iter().map(Vec::len).product::<usize>(), limits::SWEEP_JOBS);
         ensure!(count <= limit, "a sweep of {count} jobs is past the limit of {limit}");
-        let extend = |point: Vec<String>| {
-            values.iter().map(move |value| [&point[..], &[format!("{key}={value}")]].concat())
-        };
-        points = points.into_iter().flat_map(extend).collect();
     }
-    Ok(points)
+    Ok(choices.into_iter().multi_cartesian_product().collect())
 }
 
 /// The key and the value of `KEY=VALUE`.

@@ -64,8 +64,8 @@ impl LocalCoordinator {
         Ok(Self { address, token, handle, notices, jobs_left })
     }
 
-    /// Passes each notice to `on_notice` until the jobs have ended, that fails, or `interruption`
-    /// completes. Then it stops the coordinator, which saves every job.
+    /// Passes each notice to `on_notice`. Once the jobs have ended, `on_notice` has failed or
+    /// `interruption` has completed, it stops the coordinator, which saves every job.
     pub async fn follow<T>(
         mut self,
         mut on_notice: impl FnMut(&Ticket, &Notice) -> Result<()>,
@@ -110,14 +110,14 @@ impl ClusterSize {
         memory_bytes: u64,
     ) -> Result<Self> {
         let (cores, jobs) = (cores(), tickets.len());
-        // Under `auto` one worker may get all of a job, so it must be able to use that job's cores.
-        let most_busy = match tickets[0].settings.spread {
+        // Under `auto` one worker may do all of a job, so the cores are divided between the jobs.
+        let max_busy = match tickets[0].settings.spread {
             Spread::Auto => jobs,
             Spread::All => jobs * plan.shards() as usize,
         };
         let largest = |need: &dyn Fn(&Ticket) -> u64| tickets.iter().map(need).max().unwrap_or(0);
         let size = |workers: usize| {
-            let busy = workers.min(most_busy);
+            let busy = workers.min(max_busy);
             let at_workers = busy as u64 * largest(&|job| job.memory.worker);
             let at_coordinator = largest(&|job| job.memory.at_coordinator(busy.div_ceil(jobs)));
             let place = format!("with {busy} worker(s) on this machine");
@@ -125,9 +125,9 @@ impl ClusterSize {
             let threads = threads.unwrap_or((cores / busy).max(1));
             Ok(Self { workers, threads, coordinator_bytes: memory_bytes - at_workers })
         };
-        let most_useful = if jobs == 1 && coordinator::is_worth_splitting(plan) { 2 } else { jobs };
-        let most_that_fit = (1..=most_useful.min(cores)).rfind(|&workers| size(workers).is_ok());
-        size(workers.or(most_that_fit).unwrap_or(1))
+        let max_useful = if jobs == 1 && coordinator::is_worth_splitting(plan) { 2 } else { jobs };
+        let max_that_fit = (1..=max_useful.min(cores)).rfind(|&workers| size(workers).is_ok());
+        size(workers.or(max_that_fit).unwrap_or(1))
     }
 }
 
@@ -136,7 +136,7 @@ pub fn memory_bytes() -> u64 {
     let memory = RefreshKind::nothing().with_memory(MemoryRefreshKind::nothing().with_ram());
     let system = System::new_with_specifics(memory);
     let physical = match system.total_memory() {
-        // It is unknown, as where /proc is hidden.
+        // The total is unknown, for example where /proc is hidden.
         0 => u64::MAX,
         total => system.cgroup_limits().map_or(total, |limits| limits.total_memory),
     };

@@ -26,11 +26,11 @@ struct Training {
 /// Dropping the future saves a checkpoint and frees the folder. The drop blocks until that is done.
 pub async fn train(job: Job, folder: &Path, mut progress: impl FnMut(&Epoch)) -> Result<Model> {
     let ((report, epochs), folder) = (mpsc::unbounded_channel(), folder.to_owned());
-    let thread =
-        std::thread::Builder::new().name("lockstep-train".to_owned()).spawn(move || {
-            let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-            runtime.block_on(run_cluster(job, &folder, report))
-        })?;
+    let run = move || {
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        runtime.block_on(run_cluster(job, &folder, report))
+    };
+    let thread = std::thread::Builder::new().name("lockstep-train".to_owned()).spawn(run)?;
     let mut training = Training { epochs, thread: Some(thread) };
     while let Some(epoch) = training.epochs.recv().await {
         progress(&epoch);
@@ -46,7 +46,7 @@ async fn run_cluster(job: Job, folder: &Path, report: UnboundedSender<Epoch>) ->
     let ticket = Ticket::new(&job, Default::default());
     let tickets = std::slice::from_ref(&ticket);
     let size = ClusterSize::choose(&job.plan, tickets, Some(1), None, local::memory_bytes())?;
-    // The coordinator makes its own from the ticket and the inputs.
+    // This frees its memory. The coordinator makes its own job from the ticket and the inputs.
     drop(job);
     let folder = JobFolder::open(folder, &ticket, false)?;
     let (model, kernels, memory) = (folder.model(), Kernels::vector(), size.coordinator_bytes);

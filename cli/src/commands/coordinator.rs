@@ -1,7 +1,7 @@
 //! `lockstep coordinator`: serves a state folder and its jobs, until it is stopped.
 
 use std::net::{SocketAddr, ToSocketAddrs};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -12,6 +12,7 @@ use lockstep_coordinator::{Ending, Jobs, Listeners, Notice, Options, StateFolder
 use lockstep_jobs::{MODEL, Settings, Submission, Ticket};
 use lockstep_proto::{Address, published_token_path};
 use signal_hook::consts::SIGABRT;
+use tokio::time::timeout;
 use tracing::{error, info, info_span, warn};
 
 use crate::flags::{self, ComputeFlags, JobFlags};
@@ -66,7 +67,7 @@ impl Coordinator {
     pub async fn run(self) -> Result<()> {
         let mut signals = StopSignals::catch()?;
         let state = Arc::new(StateFolder::open(&self.state)?);
-        // An abort leaves a mark in this file, by which the next start knows of the crash.
+        // On SIGABRT a byte is written to this file, which tells the next start of the crash.
         match state.abort_file() {
             Ok(file) => {
                 signal_hook::low_level::pipe::register(SIGABRT, file)?;
@@ -79,13 +80,10 @@ impl Coordinator {
 
         let (grpc, http) = (listeners.grpc_address()?, listeners.http_address()?);
         let mut credentials = state.credentials()?;
-        let own_token_file =
-            published_token_path(grpc.port()).filter(|_| self.publish_token.is_none());
+        let usual_file = published_token_path(grpc.port()).filter(|_| self.publish_token.is_none());
         if let Some(file) = self.publish_token {
             credentials.publish(file)?;
-        } else if let Some(Err(error)) =
-            own_token_file.clone().map(|file| credentials.publish(file))
-        {
+        } else if let Some(Err(error)) = usual_file.clone().map(|file| credentials.publish(file)) {
             warn!("{error:#}; workers on this machine will need the token too");
         }
 
@@ -97,24 +95,23 @@ impl Coordinator {
             credentials,
             shared_memory: self.compute.shared_memory(),
         };
-        let jobs = state.job_path("");
         let (handle, mut notices) =
             lockstep_coordinator::start(Jobs::Stored(state.clone()), options).await?;
         http.inspect(|http| info!("listening for gRPC on {grpc} and for HTTP on {http}"));
         info!("`lockstep dashboard` prints a link that signs a browser in");
         let watched = state.clone();
         tokio::spawn(async move {
-            while watched.check_exists().is_ok()
-                && tokio::time::timeout(FOLDER_CHECK_INTERVAL, signals.next()).await.is_err()
-            {
+            let mut has_signal = false;
+            while !has_signal && watched.check_exists().is_ok() {
+                has_signal = timeout(FOLDER_CHECK_INTERVAL, signals.next()).await.is_ok();
             }
             handle.stop();
         });
 
         while let Some((ticket, notice)) = notices.recv().await {
-            info_span!("job", id = %ticket.id).in_scope(|| log(&ticket, notice, &jobs));
+            info_span!("job", id = %ticket.id).in_scope(|| log(&ticket, notice, &state));
         }
-        own_token_file.map(std::fs::remove_file);
+        usual_file.map(std::fs::remove_file);
         state.check_exists()
     }
 
@@ -130,11 +127,10 @@ impl Coordinator {
         if is_named || state.is_new() {
             let (mut request, _) = self.job.load("accurate", &[], None).await?;
             let (data, start) = request.pack();
-            ticket = Submission::new(&request.submission, &request.inputs)?.1.pop();
+            let own = Submission::new(&request.submission, &request.inputs)?.1.remove(0);
             [data].iter().chain(&start).try_for_each(|file| state.store(file))?;
-        }
-        if let Some(ticket) = &ticket {
-            info!("job {} ({}): {} epoch(s)", ticket.id, ticket.name, ticket.epochs());
+            info!("job {} ({}): {} epoch(s)", own.id, own.name, own.epochs());
+            ticket = Some(own);
         }
         let settings = Settings {
             spread: self.job.spread(),
@@ -146,7 +142,7 @@ impl Coordinator {
     }
 }
 
-fn log(ticket: &Ticket, notice: Notice, jobs: &Path) {
+fn log(ticket: &Ticket, notice: Notice, state: &StateFolder) {
     match notice {
         Notice::Epoch(epoch) => {
             let line = terminal::epoch_line(&epoch, ticket.epochs());
@@ -155,11 +151,10 @@ fn log(ticket: &Ticket, notice: Notice, jobs: &Path) {
         Notice::Point { step, scores } => info!("step {step}  {}", terminal::accuracies(&scores)),
         Notice::Ended(Ending::Done { scores, fingerprint }) => {
             info!("done: {}, fingerprint {fingerprint}", terminal::accuracies(&scores));
-            info!("model: {}", jobs.join(&ticket.id).join(MODEL).display());
+            info!("model: {}", state.job_path(&ticket.id).join(MODEL).display());
             if ticket.is_named_at_start {
-                info!(
-                    "to train again, `lockstep submit` another recipe, or this one with --set seed=1"
-                );
+                let how = "`lockstep submit` another recipe, or this one with --set seed=1";
+                info!("to train again, {how}");
             }
         }
         Notice::Ended(Ending::Failed(reason)) => error!("{reason}"),

@@ -94,42 +94,38 @@ impl Data {
         match self {
             Self::Info(data) => info(&data),
             Self::Show(flags) => show(flags),
-            Self::Convert(convert) => convert.run(),
+            Self::Convert(flags) => convert(flags),
         }
     }
 }
 
-impl Convert {
-    fn run(self) -> Result<()> {
-        let Self { data, to, out, force, normalize, flatten, one_hot } = self;
-        ensure!(
-            to == Form::Npz || !(normalize || flatten || one_hot),
-            "--normalize, --flatten and --one-hot need --to npz"
-        );
-        let outputs = Outputs::new(force.force, [&data.data]);
-        match to {
-            Form::Npz => outputs.check(&out, Content::StartsWith(b"PK"))?,
-            _ => write::check_new_folder(&out)?,
-        }
-        let mut parts = datasets::read_all(&data.data, data.shape)?;
-        // Numbers stand for the classes, so they must mean the same in every split.
-        let names = lockstep_common::all_names(parts.iter().map(|(_, data)| data));
-        for (_, data) in parts.iter_mut().filter(|(_, data)| data.has_labels()) {
-            *data = data.clone().with_names(names.clone())?;
-        }
-        let npz_options = NpzOptions { normalize, flatten, one_hot };
-        match to {
-            Form::Idx => write::idx(&parts, &out),
-            Form::Csv => write::csv(&parts, &out),
-            Form::Npz => outputs.write(&out, &write::npz(&parts, npz_options)?),
-            Form::Png => write::png(&parts, &out),
-        }?;
-        let Shape { height, width, channels } = parts[0].1.shape();
-        if (to == Form::Csv || flatten) && (height != width || channels > 1) {
-            terminal::note(&format!("read it with --shape {height}x{width}x{channels}"));
-        }
-        terminal::print(&format!("wrote {}", out.display()))
+fn convert(flags: Convert) -> Result<()> {
+    let Convert { data, to, out, force, normalize, flatten, one_hot } = flags;
+    let is_allowed = to == Form::Npz || !(normalize || flatten || one_hot);
+    ensure!(is_allowed, "--normalize, --flatten and --one-hot need --to npz");
+    let outputs = Outputs::new(force.force, [&data.data]);
+    match to {
+        Form::Npz => outputs.check(&out, Content::StartsWith(b"PK"))?,
+        _ => write::check_new_folder(&out)?,
     }
+    let mut splits = datasets::read_all(&data.data, data.shape)?;
+    // Numbers stand for the classes, so they must mean the same in every split.
+    let names = lockstep_common::all_names(splits.iter().map(|(_, data)| data));
+    for (_, data) in splits.iter_mut().filter(|(_, data)| data.has_labels()) {
+        *data = data.clone().with_names(names.clone())?;
+    }
+    let npz_options = NpzOptions { normalize, flatten, one_hot };
+    match to {
+        Form::Idx => write::idx(&splits, &out),
+        Form::Csv => write::csv(&splits, &out),
+        Form::Npz => outputs.write(&out, &write::npz(&splits, npz_options)?),
+        Form::Png => write::png(&splits, &out),
+    }?;
+    let Shape { height, width, channels } = splits[0].1.shape();
+    if (to == Form::Csv || flatten) && (height != width || channels > 1) {
+        terminal::note(&format!("read it with --shape {height}x{width}x{channels}"));
+    }
+    terminal::print(&format!("wrote {}", out.display()))
 }
 
 fn info(data: &DataFlags) -> Result<()> {
@@ -137,17 +133,12 @@ fn info(data: &DataFlags) -> Result<()> {
         return terminal::print(&format!("an IDX file: sizes {sizes:?}, NumPy type {element}"));
     }
     for (split, data) in datasets::read_all(&data.data, data.shape)? {
-        let pixels = data.images();
-        let mean =
-            pixels.iter().map(|&pixel| u64::from(pixel)).sum::<u64>() as f64 / pixels.len() as f64;
-        let lit = pixels.iter().filter(|&&pixel| pixel > 0).count() as f64 / pixels.len() as f64;
-        terminal::print(&format!(
-            "{}: {} images of {}; mean pixel {mean:.2}, {} not zero",
-            split.map_or("all", Split::name),
-            data.len(),
-            data.shape(),
-            terminal::percent(lit)
-        ))?;
+        let (name, count, shape) = (split.map_or("all", Split::name), data.len(), data.shape());
+        let (pixels, total) = (data.images().iter(), data.images().len() as f64);
+        let mean = pixels.clone().map(|&pixel| u64::from(pixel)).sum::<u64>() as f64 / total;
+        let lit = terminal::percent(pixels.filter(|&&pixel| pixel > 0).count() as f64 / total);
+        let statistics = format!("mean pixel {mean:.2}, {lit} not zero");
+        terminal::print(&format!("{name}: {count} images of {shape}; {statistics}"))?;
         let mut counts = vec![0; data.names().len().max(1)];
         data.labels().iter().for_each(|&label| counts[usize::from(label)] += 1);
         let names = data.names();
@@ -168,10 +159,10 @@ fn show(Show { data: flags, samples, out, force }: Show) -> Result<()> {
         (data.image(index), [format!("#{index}"), label])
     };
     let default_count = if out.is_some() { 60 } else { 3 };
-    let images =
-        samples.indices(data.len(), default_count)?.into_iter().map(captioned).collect_vec();
+    let indices = samples.indices(data.len(), default_count)?;
+    let images = indices.into_iter().map(captioned).collect_vec();
     if let Some(path) = out {
-        let limit = sheet::MOST_IMAGES;
+        let limit = sheet::MAX_IMAGES;
         ensure!(images.len() <= limit, "a sheet holds at most {limit} images");
         return outputs.write(&path, &sheet::png(data.shape(), &images)?);
     }

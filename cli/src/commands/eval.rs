@@ -65,23 +65,22 @@ impl Eval {
                 let caption = [format!("#{sample} is {label}"), format!("seen as {predicted}")];
                 (data.image(sample), caption)
             };
-            let images = evaluation.mistakes.iter().take(sheet::MOST_IMAGES).map(captioned);
+            let images = evaluation.mistakes.iter().take(sheet::MAX_IMAGES).map(captioned);
             outputs.write(path, &sheet::png(model.shape, &Vec::from_iter(images))?)?;
         }
 
-        let (accuracy, correct, total) =
-            (evaluation.accuracy(), evaluation.correct(), evaluation.total());
+        let (correct, total) = (evaluation.correct(), evaluation.total());
         let (name, fingerprint) = (name.to_string_lossy(), model.fingerprint());
         if self.json {
             let fields = json!({
-                "accuracy": accuracy, "correct": correct, "total": total, "data": name,
+                "accuracy": evaluation.accuracy(), "correct": correct, "total": total, "data": name,
                 "classes": model.classes, "fingerprint": fingerprint, "seconds": seconds,
             });
             return print_with_confusion(&fields, &evaluation);
         }
         let mut text = format!(
             "accuracy {} ({correct} of {total}) on {}, fingerprint {fingerprint}\n\n{}",
-            terminal::percent(accuracy),
+            terminal::percent(evaluation.accuracy()),
             terminal::one_line(&name),
             class_table(&model.classes, &evaluation)
         );
@@ -99,16 +98,16 @@ impl Eval {
         }
         let text = self.model.read_result(RECIPE).await.unwrap_or_default();
         let data = Recipe::parse(&String::from_utf8_lossy(&text), &[]).ok().and_then(|it| it.data);
-        let known =
-            DOWNLOADABLE.iter().map(|set| set.name).find(|&name| data.as_deref() == Some(name));
+        let mut names = DOWNLOADABLE.iter().map(|set| set.name);
+        let known = names.find(|&name| data.as_deref() == Some(name));
         known.context("the model was not trained on MNIST's digits; name its test set with --data")
     }
 }
 
 /// The matrix is written a row at a time, since it may have 16 million cells.
 fn print_with_confusion(fields: &Value, evaluation: &Evaluation) -> Result<()> {
-    let (mut out, fields) =
-        (BufWriter::new(std::io::stdout().lock()), terminal::escape_controls(&fields.to_string()));
+    let mut out = BufWriter::new(std::io::stdout().lock());
+    let fields = terminal::escape_controls(&fields.to_string());
     write!(out, "{},\"confusion\":[", fields.strip_suffix('}').expect("it is an object"))?;
     for (class, row) in evaluation.confusion().enumerate() {
         write!(out, "{}{}", if class == 0 { "" } else { "," }, serde_json::to_string(&row)?)?;
@@ -131,9 +130,9 @@ fn class_table(classes: &[String], evaluation: &Evaluation) -> String {
         chain!([classes[class].clone()], counts, shares).collect()
     };
     let corner = if columns > 0 { "true \\ predicted" } else { "class" };
-    let header =
-        [&[corner.to_owned()], &classes[..columns], &["recall", "precision"].map(From::from)];
-    terminal::table(chain!([header.concat()], evaluation.confusion().enumerate().map(row)))
+    let names = classes[..columns].iter().map(String::as_str);
+    let header = chain!([corner], names, ["recall", "precision"]).map(String::from).collect_vec();
+    terminal::table(chain!([header], evaluation.confusion().enumerate().map(row)))
 }
 
 fn commonest_mistakes(classes: &[String], evaluation: &Evaluation) -> String {

@@ -3,7 +3,7 @@
 use std::io::{IsTerminal, Write};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail};
 use clap::Args;
 use lockstep_jobs::{MODEL, Selection};
 
@@ -42,21 +42,20 @@ impl Fetch {
     pub async fn run(self) -> Result<()> {
         let to_stdout = self.out == Path::new(STANDARD_STREAM);
         let only = self.only.as_deref().or(to_stdout.then_some(MODEL));
-        let is_unreadable = to_stdout && only == Some(MODEL) && std::io::stdout().is_terminal();
-        ensure!(
-            !is_unreadable,
-            "a model is not for a terminal; add `> model.safetensors`, and give `docker compose exec` the flag -T"
-        );
+        if to_stdout && only == Some(MODEL) && std::io::stdout().is_terminal() {
+            let advice = "add `> model.safetensors`, and give `docker compose exec` the flag -T";
+            bail!("a model is not for a terminal; {advice}");
+        }
 
         let mut client = self.connection.client().await?;
         let status = client.status().await?;
         let selection = Selection::find(&status, &self.job)?;
-        let found = results::fetch(&mut client, &selection, only).await?;
+        let files = results::fetch(&mut client, &selection, only).await?;
         if to_stdout {
-            std::io::stdout().write_all(&found[0].1)?;
+            std::io::stdout().write_all(&files[0].1)?;
             return Ok(std::io::stdout().flush()?);
         }
-        Outputs::new(self.force.force, [""; 0]).write_all(&self.out, &found)?;
-        terminal::print(&results::listing(&found, &self.out))
+        Outputs::new(self.force.force, Vec::<PathBuf>::new()).write_all(&self.out, &files)?;
+        terminal::print(&results::listing(&files, &self.out))
     }
 }

@@ -40,11 +40,8 @@ impl Import {
     pub fn run(self) -> Result<()> {
         let functions = Functions::of(&Recipe::parse("", &self.set)?);
         for (key, _) in self.set.iter().filter_map(|setting| setting.split_once('=')) {
-            let known = IMPORT_KEYS.join(", ");
-            ensure!(
-                IMPORT_KEYS.contains(&key.trim()),
-                "`{key}` is no part of a model; there are {known}"
-            );
+            let (is_known, known) = (IMPORT_KEYS.contains(&key.trim()), IMPORT_KEYS.join(", "));
+            ensure!(is_known, "`{key}` is no part of a model; there are {known}");
         }
         let outputs = Outputs::new(self.force.force, [&self.weights]);
         outputs.check(&self.out, Content::StartsWith(b""))?;

@@ -95,7 +95,7 @@ impl Lockstep {
         let _ = rlimit::increase_nofile_limit(u64::MAX);
         let mut runtime = Builder::new_current_thread();
         if let Command::Train(_) | Command::Coordinator(_) = self.command {
-            // Passing a step's messages between threads costs time, so four cores share one thread.
+            // Passing a step's messages between threads costs time, so use one thread per 4 cores.
             // Rayon counts the cores, so that RAYON_NUM_THREADS sizes this pool too.
             runtime = Builder::new_multi_thread();
             runtime.worker_threads(rayon::current_num_threads().div_ceil(4));

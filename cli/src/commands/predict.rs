@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail};
 use clap::Args;
 use itertools::Itertools;
 use lockstep::datasets;
@@ -56,14 +56,14 @@ pub struct Predict {
 }
 
 /// Where an image came from: its file and, in a data set, its index.
-type Place = (PathBuf, Option<usize>);
+type Origin = (PathBuf, Option<usize>);
 
 /// The images to classify.
 #[derive(Default)]
 struct Batch {
     pixels: Vec<u8>,
-    places: Vec<Place>,
-    failures: usize,
+    origins: Vec<Origin>,
+    has_failures: bool,
 }
 
 impl Predict {
@@ -87,20 +87,18 @@ impl Predict {
                 false => batch.add_data(&files[0], &self.samples, &model)?,
             }
         }
-        let is_whole = batch.failures == 0;
-        ensure!(
-            is_whole || self.submission.is_none(),
-            "no submission is written, since its rows would be off"
-        );
+        if batch.has_failures && self.submission.is_some() {
+            bail!("no submission is written, since its rows would be off");
+        }
 
         let (rows, mut classes) = (PROBABILITIES_AT_ONCE / model.classes.len(), Vec::new());
         let pixels = batch.pixels.chunks(rows * model.shape.pixels());
-        for (pixels, places) in pixels.zip(batch.places.chunks(rows)) {
+        for (pixels, origins) in pixels.zip(batch.origins.chunks(rows)) {
             let images = Dataset::unlabelled(model.shape, pixels.to_vec())?;
             let predictions = model.predict(Kernels::vector(), &images)?;
             match self.submission {
                 Some(_) => classes.extend(predictions.iter().map(|prediction| prediction.class)),
-                None => self.print(&model, &images, places, &predictions)?,
+                None => self.print(&model, &images, origins, &predictions)?,
             }
         }
         if let Some(path) = &self.submission {
@@ -108,22 +106,22 @@ impl Predict {
             outputs.write(path, &write::submission(labels)?)?;
             terminal::print(&format!("wrote {} labels to {}", classes.len(), path.display()))?;
         }
-        Ok(if is_whole { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+        Ok(if batch.has_failures { ExitCode::FAILURE } else { ExitCode::SUCCESS })
     }
 
     fn print(
         &self,
         model: &Model,
         images: &Dataset,
-        places: &[Place],
+        origins: &[Origin],
         predictions: &[Prediction],
     ) -> Result<()> {
         let line = |(row, prediction): (usize, &Prediction)| {
             if self.json {
-                return as_json(model, &places[row], prediction);
+                return as_json(model, &origins[row], prediction);
             }
             let drawing = self.show.then(|| sheet::as_text(model.shape, images.image(row)));
-            [as_text(model, &places[row], prediction)].into_iter().chain(drawing).join("\n")
+            [as_text(model, &origins[row], prediction)].into_iter().chain(drawing).join("\n")
         };
         let lines: Vec<_> = predictions.par_iter().enumerate().map(line).collect();
         terminal::print(&lines.join("\n"))
@@ -138,11 +136,11 @@ impl Batch {
             match pixels {
                 Ok(pixels) => {
                     self.pixels.extend(pixels);
-                    self.places.push((file, None));
+                    self.origins.push((file, None));
                 }
                 Err(error) => {
                     terminal::error(&error);
-                    self.failures += 1;
+                    self.has_failures = true;
                 }
             }
         }
@@ -153,7 +151,7 @@ impl Batch {
         model.check_shape(data.shape())?;
         for index in samples.indices(data.len(), data.len())? {
             self.pixels.extend(data.image(index));
-            self.places.push((file.to_owned(), Some(index)));
+            self.origins.push((file.to_owned(), Some(index)));
         }
         Ok(())
     }
@@ -171,12 +169,12 @@ fn is_picture(file: &Path) -> bool {
     file == STANDARD_STREAM || picture::is_picture(file)
 }
 
-fn as_json(model: &Model, (file, index): &Place, prediction: &Prediction) -> String {
+fn as_json(model: &Model, (file, index): &Origin, prediction: &Prediction) -> String {
     let label = write::label(&model.classes[prediction.class]);
     json!({"file": file.to_string_lossy(), "index": index, "label": label, "probabilities": prediction.probabilities}).to_string()
 }
 
-fn as_text(model: &Model, (file, index): &Place, prediction: &Prediction) -> String {
+fn as_text(model: &Model, (file, index): &Origin, prediction: &Prediction) -> String {
     let classes = model.classes.iter().zip(&prediction.probabilities);
     let likeliest = classes.sorted_by(|a, b| b.1.total_cmp(a.1)).take(CLASSES_SHOWN);
     let shares = likeliest.map(|(name, &p)| format!("{name}: {}", terminal::percent(p.into())));

@@ -12,7 +12,7 @@ use crate::output::status::{Screen, render};
 use crate::output::terminal;
 
 const WATCH_INTERVAL: Duration = Duration::from_secs(1);
-/// It clears the first line apart from the rest, or tmux would save each frame in its scrollback.
+/// The first line is cleared separately. Otherwise tmux would save each frame in its scrollback.
 const CLEAR_SCREEN: &[u8] = b"\x1b[2;1H\x1b[J\x1b[H\x1b[K";
 
 /// Show what the jobs and the workers are doing
@@ -63,7 +63,7 @@ impl Status {
             }
             tokio::time::sleep(WATCH_INTERVAL).await;
             answer = client.status().await;
-            // The token may have changed, or the coordinator.
+            // The token may have been rotated, or another coordinator may have taken the address.
             if answer.is_err() {
                 client = connect().await.unwrap_or(client);
             }

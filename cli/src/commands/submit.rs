@@ -76,9 +76,8 @@ impl Submit {
         };
         report.event("submitted", json!({"id": id}), &text)?;
         if !self.wait {
-            note(&format!(
-                "`lockstep status` shows it; once it is done: lockstep fetch {id} --out DIR"
-            ));
+            let fetch = format!("lockstep fetch {id} --out DIR");
+            note(&format!("`lockstep status` shows it; once it is done: {fetch}"));
             return Ok(ExitCode::SUCCESS);
         }
 
@@ -101,11 +100,11 @@ impl Submit {
         let Some(out) = out.filter(|_| selection.best().is_ok()) else {
             return report.end(&selection, None).map(|()| ExitCode::SUCCESS);
         };
-        let found = results::fetch(&mut client, &selection, None).await?;
-        let saved = outputs.write_all_keeping_old(&out, &found);
+        let files = results::fetch(&mut client, &selection, None).await?;
+        let saved = outputs.write_all_keeping_old(&out, &files);
         report.end(&selection, saved.is_ok().then(|| out.join(MODEL)).as_deref())?;
         match saved {
-            Ok(()) => note(&results::listing(&found, &out)),
+            Ok(()) => note(&results::listing(&files, &out)),
             // The user did not ask for the default folder, and a container may have no room for it.
             Err(error) if self.out.is_none() => note(&format!("{error:#}")),
             Err(error) => return Err(error),
@@ -113,33 +112,32 @@ impl Submit {
         Ok(ExitCode::SUCCESS)
     }
 
-    /// A file that is there already is allowed if it equals the result that the coordinator has.
+    /// An output file may exist already if it equals the result that the coordinator has.
     async fn check_outputs(
         &self,
         outputs: &Outputs,
         out: &Path,
         request: &JobRequest,
     ) -> Result<()> {
-        let of_sweep =
-            sweep::FILES.map(|(name, _)| name).into_iter().filter(|_| self.sweep.is_sweep());
-        let names: Vec<_> = RESULTS.into_iter().chain(of_sweep).collect();
-        let mut present = Vec::new();
+        let of_sweep = sweep::FILES.into_iter().filter(|_| self.sweep.is_sweep());
+        let names: Vec<_> = RESULTS.into_iter().chain(of_sweep.map(|(name, _)| name)).collect();
+        let mut stored = Vec::new();
         if names.iter().any(|name| out.join(name).exists()) {
             let (submission, _) = Submission::new(&request.submission, &request.inputs)?;
             let mut client = self.connection.client().await?;
             if let Ok(selection) = Selection::find(&client.status().await?, &submission.id) {
-                present = results::fetch(&mut client, &selection, None).await.unwrap_or_default();
+                stored = results::fetch(&mut client, &selection, None).await.unwrap_or_default();
             }
         }
         names.into_iter().try_for_each(|name| {
-            let known = present.iter().find(|(other, _)| *other == name);
+            let known = stored.iter().find(|(other, _)| *other == name);
             let content = known.map_or(Content::Unknown, |(_, bytes)| Content::Known(bytes));
             outputs.check(&out.join(name), content)
         })
     }
 }
 
-/// Returns the status in which all the jobs have ended. It outlasts a restart of the coordinator.
+/// Polls until all the jobs have ended, even across a restart of the coordinator.
 async fn wait(client: &mut ClusterClient, id: &str, report: &Report) -> Result<wire::Status> {
     let (mut printed, mut is_reachable) = (0, true);
     loop {

@@ -72,17 +72,15 @@ impl Train {
         let out = self.out.clone().unwrap_or_else(|| results::default_folder(name, id));
         let plan = tickets[0].job(&inputs)?.plan;
         let memory = self.compute.memory_bytes();
-        let ClusterSize { workers, threads, coordinator_bytes: memory } =
-            ClusterSize::choose(&plan, &tickets, self.workers, self.threads, memory)?;
+        let size = ClusterSize::choose(&plan, &tickets, self.workers, self.threads, memory)?;
+        let ClusterSize { workers, threads, coordinator_bytes: memory } = size;
         self.check_outputs(&out, &tickets, &paths)?;
         let what = match self.sweep.is_sweep() {
             true => format!("(sweep {id}): {} job(s)", tickets.len()),
             false => format!("(job {id}): {}", terminal::widths(&plan.network)),
         };
-        let heading = format!(
-            "training {name} {what} on {} images, with {workers} worker(s) of {threads} thread(s)",
-            plan.samples
-        );
+        let cluster = format!("{workers} worker(s) of {threads} thread(s)");
+        let heading = format!("training {name} {what} on {} images, with {cluster}", plan.samples);
 
         let open = |mut ticket: Ticket| {
             ticket.settings.min_workers = if self.sweep.is_sweep() { 1 } else { workers };
@@ -94,10 +92,9 @@ impl Train {
         };
         let jobs = tickets.into_iter().map(open).collect::<Result<_>>()?;
         terminal::note(&heading);
-        let (kernels, shared_memory) = (self.compute.kernels(), self.compute.shared_memory());
+        let (kernels, shared) = (self.compute.kernels(), self.compute.shared_memory());
         let local =
-            LocalCoordinator::start(inputs, submission, jobs, kernels, memory, shared_memory)
-                .await?;
+            LocalCoordinator::start(inputs, submission, jobs, kernels, memory, shared).await?;
         let mut children = Children::default();
         for number in 1..=workers {
             children.spawn(self.worker_command(number, threads, &local)?)?;
@@ -126,7 +123,7 @@ impl Train {
         Ok(ExitCode::SUCCESS)
     }
 
-    /// With `--fresh`, a job's folder moves old files aside, so that allows as much as `--force`.
+    /// `--fresh` counts as `--force` here, since it moves the old files aside.
     fn check_outputs(&self, out: &Path, tickets: &[Ticket], inputs: &[PathBuf]) -> Result<()> {
         let outputs = Outputs::new(self.force.force || self.job.fresh, inputs);
         for ticket in tickets {
@@ -199,7 +196,7 @@ impl Train {
             .args(["--name", &format!("local-{number}"), "--threads", &threads.to_string()])
             .env(flags::TOKEN_VARIABLE, local.token.reveal())
             .env("LOCKSTEP_LOG", "error")
-            // In a group of its own, Ctrl-C does not reach it, so it can still hand back a lease.
+            // Its own process group keeps Ctrl-C from it, so it can still hand back a lease.
             .process_group(0);
         self.compute.pass_to(&mut command);
         Ok(command)

@@ -70,9 +70,9 @@ impl Worker {
     }
 }
 
-/// By default, a worker that wakes for an order takes the coordinator's core before the other
-/// workers' orders are sent. The batch policy prevents that, and leaves its share of the processor
-/// the same. New threads inherit the policy.
+/// By default, a worker that is woken by a message takes the coordinator's core before the other
+/// workers' messages are sent. Linux's SCHED_BATCH policy prevents that, and leaves the worker's
+/// share of the processor the same. New threads inherit the policy.
 #[cfg(target_os = "linux")]
 #[allow(unsafe_code)]
 fn stop_preempting() {

@@ -31,13 +31,10 @@ impl Connection {
 
     pub fn token(&self) -> Result<TokenSource> {
         let text = std::env::var_os(TOKEN_VARIABLE).filter(|text| !text.is_empty());
-        Ok(match (text, &self.token_file) {
-            (Some(text), _) => {
-                let token = text.to_string_lossy().parse().context("in LOCKSTEP_TOKEN")?;
-                TokenSource::Given(token)
-            }
-            (None, Some(file)) => TokenSource::File(file.clone()),
-            (None, None) => TokenSource::Published,
-        })
+        if let Some(text) = text {
+            let token = text.to_string_lossy().parse().context("in LOCKSTEP_TOKEN")?;
+            return Ok(TokenSource::Given(token));
+        }
+        Ok(self.token_file.clone().map_or(TokenSource::Published, TokenSource::File))
     }
 }

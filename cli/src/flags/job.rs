@@ -93,8 +93,8 @@ impl JobFlags {
         self.definition != JobDefinition::default()
     }
 
-    /// Reads the recipe, the data and any starting model, which with a `connection` may be a job's.
-    /// Also returns the files and folders that it has read.
+    /// Reads the recipe, the data and any starting model. With a `connection`, `--from` may name a
+    /// coordinator's job. Also returns the files and folders that it has read.
     pub async fn load(
         &self,
         default_recipe: &str,

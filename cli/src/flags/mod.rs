@@ -14,7 +14,7 @@ pub use samples::SampleFlags;
 
 pub const STATE_FOLDER: &str = "lockstep-state";
 
-/// Parses a number from 1 to `most`.
-pub fn count(most: usize) -> clap::builder::RangedU64ValueParser<usize> {
-    (1..=most as u64).into()
+/// Parses a number from 1 to `max`.
+pub fn count(max: usize) -> clap::builder::RangedU64ValueParser<usize> {
+    (1..=max as u64).into()
 }

@@ -30,8 +30,8 @@ impl SampleFlags {
         ensure!(highest < count, "there is no sample {highest}: the last is {}", count - 1);
         let mut indices: Vec<usize> = (0..count).collect();
         if self.random.is_some() {
-            Random::new(RandomState::new().hash_one(0), Purpose::Testing, 0, 0)
-                .shuffle(&mut indices);
+            let seed = RandomState::new().hash_one(0);
+            Random::new(seed, Purpose::Testing, 0, 0).shuffle(&mut indices);
         }
         indices.truncate(self.random.unwrap_or(default_count));
         Ok(if self.index.is_empty() { indices } else { self.index.clone() })

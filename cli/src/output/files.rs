@@ -32,9 +32,9 @@ pub struct Outputs {
 #[derive(Clone, Copy)]
 pub enum Content<'a> {
     Known(&'a [u8]),
-    /// A file that starts with these bytes may be the same. That is checked again on writing.
+    /// An existing file passes if it starts with these bytes. It is compared whole on writing.
     StartsWith(&'a [u8]),
-    /// Taken to differ from any file.
+    /// An existing file is taken to differ from it.
     Unknown,
 }
 
@@ -46,7 +46,7 @@ impl Outputs {
         Self { force, inputs: inputs.into_iter().map(Into::into).collect() }
     }
 
-    /// To be called before the work starts.
+    /// Fails if writing would be refused, so that no work is wasted on making the content.
     pub fn check(&self, path: &Path, content: Content) -> Result<()> {
         let name = path.display();
         if path.symlink_metadata().is_err() {
@@ -109,15 +109,15 @@ impl Outputs {
 
     /// For the end of a training, when refusing would lose its results. Without `--force`, files
     /// that would be replaced are moved to a new folder inside `folder`.
-    pub fn write_all_keeping_old(&self, folder: &Path, found: &[NamedFile]) -> Result<()> {
-        let mut others = Vec::new();
-        for (name, bytes) in found.iter().filter(|_| !self.force) {
-            others.extend((!files::holds(&folder.join(name), bytes)?).then_some(*name));
+    pub fn write_all_keeping_old(&self, folder: &Path, results: &[NamedFile]) -> Result<()> {
+        let mut differing = Vec::new();
+        for (name, bytes) in results.iter().filter(|_| !self.force) {
+            differing.extend((!files::holds(&folder.join(name), bytes)?).then_some(*name));
         }
-        if let Some(aside) = files::set_aside(folder, &others)? {
+        if let Some(aside) = files::set_aside(folder, &differing)? {
             terminal::note(&format!("the earlier files are now in {}", aside.display()));
         }
-        self.write_all(folder, found)
+        self.write_all(folder, results)
     }
 }
 
@@ -131,8 +131,7 @@ fn check_writable(path: &Path) -> Result<()> {
 
 fn starts_with(path: &Path, start: &[u8]) -> Result<bool> {
     let mut found = Vec::new();
-    let read =
-        File::open(path).and_then(|file| file.take(start.len() as u64).read_to_end(&mut found));
-    read.with_context(|| format!("cannot read {}", path.display()))?;
+    let read = |file: File| file.take(start.len() as u64).read_to_end(&mut found);
+    File::open(path).and_then(read).with_context(|| format!("cannot read {}", path.display()))?;
     Ok(found == start)
 }

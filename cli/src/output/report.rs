@@ -44,9 +44,8 @@ impl Report {
     pub fn progress(&self, selection: &Selection) -> Result<()> {
         let jobs = &selection.jobs;
         PROGRESS.set_length(jobs.iter().map(|job| job.steps).sum());
-        let position =
-            |job: &&JobStatus| if job.state().has_ended() { job.steps } else { job.step };
-        PROGRESS.set_position(jobs.iter().map(position).sum());
+        let steps = |job: &&JobStatus| if job.state().has_ended() { job.steps } else { job.step };
+        PROGRESS.set_position(jobs.iter().map(steps).sum());
         let count = |state| jobs.iter().filter(|job| job.state() == state).count();
         let (done, running, total) = (count(JobState::Done), count(JobState::Running), jobs.len());
         // If no job runs, the first one that is held up says why.
@@ -84,7 +83,7 @@ impl Report {
         } else if !selection.is_sweep() && selection.best().is_err() {
             bail!(why_no_model(selection.jobs[0]));
         }
-        // Not this command's own time, which may have been spent in a queue, or on a finished job.
+        // The jobs' training time. This command's own would include waiting in the queue.
         let seconds: f64 = selection.jobs.iter().map(|job| job.train_seconds).sum();
         let best = selection.best()?;
         let mut fields = summary(best);
@@ -107,8 +106,8 @@ impl Report {
 }
 
 fn accuracies(job: &JobStatus) -> String {
-    let (test_accuracy, validation_accuracy) =
-        (job.test_accuracy.unwrap_or_default(), job.validation_accuracy);
+    let JobStatus { test_accuracy, validation_accuracy, .. } = *job;
+    let test_accuracy = test_accuracy.unwrap_or_default();
     terminal::accuracies(&Scores { test_accuracy, validation_accuracy, train_accuracy: None })
 }
 

@@ -21,24 +21,24 @@ pub async fn fetch(
     only: Option<&str>,
 ) -> Result<Vec<NamedFile>> {
     let is_wanted = |name: &str| only.is_none_or(|only| only == name);
-    let mut found = if selection.is_sweep() { sweep::files(selection)?.into() } else { Vec::new() };
-    let names = chain!(RESULTS, found.iter().map(|(name, _)| *name)).join(", ");
-    found.retain(|(name, _)| is_wanted(name));
+    let mut files = if selection.is_sweep() { sweep::files(selection)?.into() } else { Vec::new() };
+    let names = chain!(RESULTS, files.iter().map(|(name, _)| *name)).join(", ");
+    files.retain(|(name, _)| is_wanted(name));
     if RESULTS.into_iter().any(is_wanted) {
         let job = best_job(selection)?;
         for name in RESULTS.into_iter().filter(|name| is_wanted(name)) {
-            found.push((name, client.result(job, name).await?));
+            files.push((name, client.result(job, name).await?));
         }
     }
-    ensure!(!found.is_empty(), "there is no such file, only {names}");
-    Ok(found)
+    ensure!(!files.is_empty(), "there is no such file, only {names}");
+    Ok(files)
 }
 
-pub fn listing(found: &[NamedFile], folder: &Path) -> String {
-    format!("in {}: {}", folder.display(), found.iter().map(|(name, _)| name).join(", "))
+pub fn listing(files: &[NamedFile], folder: &Path) -> String {
+    format!("in {}: {}", folder.display(), files.iter().map(|(name, _)| name).join(", "))
 }
 
-/// For a sweep, it also tells the user which job that is.
+/// The job whose model to use. For a sweep, it also tells the user which job that is.
 pub fn best_job<'a>(selection: &Selection<'a>) -> Result<&'a JobStatus> {
     let (best, id) = (selection.best()?, selection.id);
     if selection.is_partial() {

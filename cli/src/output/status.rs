@@ -1,5 +1,6 @@
 //! Lays out a cluster's status, so that it fits the terminal.
 
+use std::iter::{repeat, zip};
 use std::time::Duration;
 
 use console::{measure_text_width, truncate_str};
@@ -14,7 +15,7 @@ use super::terminal::{self, one_line, percent};
 const JOBS_LISTED: usize = 10;
 const EVENTS_LISTED: usize = 5;
 
-/// The columns that a narrow terminal does without, the least useful first.
+/// The columns that are dropped on a narrow terminal, the least useful first.
 const OPTIONAL_COLUMNS: [&str; 5] = ["THREADS", "TRANSPORT", "SAMPLES", "FINGERPRINT", "SAMPLES/S"];
 
 /// Where the status is shown.
@@ -30,7 +31,7 @@ struct List {
     /// The lines of each item.
     items: Vec<Vec<String>>,
     shown: usize,
-    /// Follows "and 5 more".
+    /// What the items are called in "and 5 more worker(s)".
     noun: &'static str,
 }
 
@@ -44,17 +45,12 @@ pub fn speed(job: &JobStatus) -> Option<String> {
 pub fn render(status: &wire::Status, all: bool, screen: Screen) -> String {
     let mut lists = lists(status, all, screen.columns);
     let lines = |lists: &[List]| {
-        lists
-            .iter()
-            .map(List::lines)
-            .filter(|part| !part.is_empty())
-            .collect_vec()
-            .join(&String::new())
+        let sections = lists.iter().map(List::lines).filter(|lines| !lines.is_empty());
+        sections.collect_vec().join(&String::new())
     };
     while lines(&lists).len() > screen.rows {
-        let longest =
-            lists.iter_mut().filter(|list| list.shown > 1).max_by_key(|list| list.lines().len());
-        let Some(longest) = longest else { break };
+        let reducible = lists.iter_mut().filter(|list| list.shown > 1);
+        let Some(longest) = reducible.max_by_key(|list| list.lines().len()) else { break };
         longest.shown = screen.rows.min(longest.shown - 1);
     }
     let lines = lines(&lists).into_iter().take(screen.rows);
@@ -105,23 +101,18 @@ impl List {
         columns: usize,
         noun: &'static str,
     ) -> Self {
-        let without = |dropped: &[&str]| {
+        let lines_without = |count: usize| {
+            let is_kept = header.map(|name| !OPTIONAL_COLUMNS[..count].contains(&name));
+            let kept = |row| zip(row, is_kept).filter_map(|(cell, keep)| keep.then_some(cell));
             let rows = rows.iter().map(|(cells, _)| cells.clone());
-            let kept = |row: [String; N]| {
-                let cells = row.into_iter().zip(header).filter(|(_, name)| !dropped.contains(name));
-                Vec::from_iter(cells.map(|(cell, _)| cell))
-            };
             let table = terminal::table(chain!([header.map(String::from)], rows).map(kept));
-            Vec::from_iter(table.lines().map(str::to_owned))
+            table.lines().map(str::to_owned).collect_vec()
         };
-        let width =
-            |lines: &[String]| lines.iter().map(|line| measure_text_width(line)).max().unwrap_or(0);
-        let mut tables =
-            (0..OPTIONAL_COLUMNS.len()).map(|count| without(&OPTIONAL_COLUMNS[..count]));
-        let mut lines = tables
-            .find(|lines| width(lines) <= columns)
-            .unwrap_or_else(|| without(&OPTIONAL_COLUMNS));
-        let width = width(&lines);
+        let width = |lines: &[String]| lines.iter().map(|line| measure_text_width(line)).max();
+        let fits = |&count: &usize| width(&lines_without(count)) <= Some(columns);
+        let dropped = (0..OPTIONAL_COLUMNS.len()).find(fits).unwrap_or(OPTIONAL_COLUMNS.len());
+        let mut lines = lines_without(dropped);
+        let width = width(&lines).unwrap_or(0);
         let item = |(line, (_, remark)): (String, &(_, &str))| {
             let padded = console::pad_str(&line, width, console::Alignment::Left, None);
             let joined = format!("{padded}  {}", one_line(remark)).trim_end().to_owned();
@@ -170,12 +161,10 @@ fn job_lines(job: &JobStatus, columns: usize) -> Vec<String> {
     let reason = if reason.is_empty() { String::new() } else { format!(" ({reason})") };
     let join = |parts: &[Option<String>]| parts.iter().flatten().join(", ");
     let step_parts = |StepSeconds { compute, transfer, update, waiting }| {
-        let [compute, transfer, update, waiting] =
-            [compute, transfer, update, waiting].map(|s| s * 1e3);
-        format!(
-            "a step: compute {compute:.2} ms, transfer {transfer:.2} ms, update {update:.2} ms, \
-             waiting {waiting:.2} ms"
-        )
+        let seconds = [compute, transfer, update, waiting];
+        let parts = zip(["compute", "transfer", "update", "waiting"], seconds);
+        let mut parts = parts.map(|(name, seconds)| format!("{name} {:.2} ms", seconds * 1e3));
+        format!("a step: {}", parts.join(", "))
     };
     let lines = [
         format!("job {id} ({}): {state}{reason}", title(job)),
@@ -187,7 +176,7 @@ fn job_lines(job: &JobStatus, columns: usize) -> Vec<String> {
         ]),
         job.step_seconds.map(step_parts).unwrap_or_default(),
     ];
-    let indents = chain!([""], std::iter::repeat("  "));
+    let indents = chain!([""], repeat("  "));
     let lines = lines.iter().filter(|line| !line.is_empty()).zip(indents);
     lines.flat_map(|(line, indent)| wrap(indent, line, columns)).collect()
 }

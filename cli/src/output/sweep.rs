@@ -57,12 +57,11 @@ fn panel<'a>(sweep: &Selection, axis: usize, key: &'a str) -> Panel<'a> {
             let mut others = sweep.settings(job).to_vec();
             others.remove(axis);
             let name = others.join(" ");
-            let line = series.iter().position(|line| line.name == name).unwrap_or_else(|| {
-                series.push(Series { name, points: Vec::new() });
-                series.len() - 1
-            });
-            let accuracy = if_done(job, job.validation_accuracy);
-            series[line].points.extend(accuracy.map(|share| (x, 100.0 * share)));
+            let point = if_done(job, job.validation_accuracy).map(|share| (x, 100.0 * share));
+            match series.iter_mut().find(|line| line.name == name) {
+                Some(line) => line.points.extend(point),
+                None => series.push(Series { name, points: Vec::from_iter(point) }),
+            }
         }
     }
     Panel { x_label: key, y_label: "validation accuracy (%)", ticks, series }

@@ -13,7 +13,7 @@ use lockstep_common::Network;
 use lockstep_jobs::{Epoch, Scores};
 use tracing_subscriber::EnvFilter;
 
-/// Hidden until [`start_progress`]. Every line of output clears it, and draws it again below.
+/// The progress bar, hidden until [`start_progress`]. It is redrawn below each line of output.
 pub static PROGRESS: LazyLock<ProgressBar> = LazyLock::new(ProgressBar::hidden);
 
 static LOG_IS_JSON: AtomicBool = AtomicBool::new(false);
@@ -36,6 +36,7 @@ pub fn start_log(default_filter: &str, format: LogFormat) {
     match format {
         LogFormat::Text => log.with_env_filter(filter).init(),
         LogFormat::Json => {
+            // Whatever the filter says, the lines that `note` logs must get through.
             let notes = format!("{}=info", module_path!()).parse().expect("it is a directive");
             let log = log.json().flatten_event(true).with_span_list(false);
             log.with_env_filter(filter.add_directive(notes)).init()

@@ -17,14 +17,14 @@ const COLOURS: [RGBColor; 8] = [
     RGBColor(96, 104, 116),
 ];
 /// A series with more points is drawn without dots.
-const MOST_DOTS: usize = 50;
+const MAX_DOTS: usize = 50;
 /// The share of the plot's height that one line of the legend takes.
 const LEGEND_LINE_SHARE: f64 = 0.07;
 
 pub struct Panel<'a> {
     pub x_label: &'a str,
     pub y_label: &'a str,
-    /// What x = 0, 1, 2… stand for. If it is empty, the axis shows x as a number.
+    /// The labels for x = 0, 1, 2 and so on. If it is empty, the axis shows x as a number.
     pub ticks: Vec<String>,
     pub series: Vec<Series>,
 }
@@ -51,19 +51,19 @@ pub fn svg(panels: &[Panel]) -> Result<String> {
 fn draw(area: &DrawingArea<SVGBackend, Shift>, panel: &Panel) -> Result<()> {
     let points = || panel.series.iter().flat_map(|series| &series.points);
     let xs = points().map(|&(x, _)| x).chain(0..panel.ticks.len() as u64).map(|x| x as f64);
-    let is_listed = |series: &&Series| {
+    let is_in_legend = |series: &&Series| {
         !series.name.is_empty() && !series.points.is_empty() && panel.series.len() <= COLOURS.len()
     };
-    let listed = panel.series.iter().filter(is_listed).count();
+    let legend_lines = panel.series.iter().filter(is_in_legend).count();
     // The legend gets room of its own, below the lowest point.
-    let mut ys = span(points().map(|&(_, y)| y), 0.0);
-    let legend_share = LEGEND_LINE_SHARE * listed as f64;
+    let mut ys = axis_range(points().map(|&(_, y)| y), 0.0);
+    let legend_share = LEGEND_LINE_SHARE * legend_lines as f64;
     ys.start -= (ys.end - ys.start) * legend_share / (1.0 - legend_share);
     let mut chart = ChartBuilder::on(area)
         .margin(18)
         .x_label_area_size(44)
         .y_label_area_size(64)
-        .build_cartesian_2d(span(xs, 0.3), ys)?;
+        .build_cartesian_2d(axis_range(xs, 0.3), ys)?;
     let tick = |&x: &f64| match panel.ticks.get(x.round() as usize) {
         _ if (x - x.round()).abs() > 1e-6 => String::new(),
         Some(name) => name.clone(),
@@ -84,15 +84,15 @@ fn draw(area: &DrawingArea<SVGBackend, Shift>, panel: &Panel) -> Result<()> {
 
     for (series, colour) in panel.series.iter().zip(COLOURS.iter().cycle()) {
         let Series { name, points } = series;
-        let dot = if points.len() <= MOST_DOTS { 3 } else { 0 };
+        let dot = if points.len() <= MAX_DOTS { 3 } else { 0 };
         let line = points.iter().map(|&(x, y)| (x as f64, y));
         let style = colour.filled().stroke_width(2);
         let drawn = chart.draw_series(LineSeries::new(line, style).point_size(dot))?;
-        if is_listed(&series) {
+        if is_in_legend(&series) {
             drawn.label(name).legend(move |(x, y)| PathElement::new([(x, y), (x + 18, y)], style));
         }
     }
-    if listed > 0 {
+    if legend_lines > 0 {
         (chart.configure_series_labels())
             .position(SeriesLabelPosition::LowerRight)
             .label_font(("sans-serif", 15))
@@ -103,10 +103,10 @@ fn draw(area: &DrawingArea<SVGBackend, Shift>, panel: &Panel) -> Result<()> {
 }
 
 /// From a little below the least value to a little above the greatest. It is never empty.
-fn span(values: impl Iterator<Item = f64> + Clone, least_margin: f64) -> std::ops::Range<f64> {
+fn axis_range(values: impl Iterator<Item = f64> + Clone, min_margin: f64) -> std::ops::Range<f64> {
     let (low, high) = (values.clone().reduce(f64::min), values.reduce(f64::max));
     let (low, high) = low.zip(high).unwrap_or((0.0, 1.0));
-    let margin = (0.05 * (high - low)).max(least_margin).max(1e-3 * high.abs()).max(1e-6);
+    let margin = (0.05 * (high - low)).max(min_margin).max(1e-3 * high.abs()).max(1e-6);
     low - margin..high + margin
 }
 

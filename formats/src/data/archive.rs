@@ -11,7 +11,7 @@ use super::array::{self, Array, CLASSES_FILE, Element};
 use super::split::{Split, words};
 use super::{numpy::read_npy, pickle::Pickle};
 
-const MOST_ARRAYS: usize = 1000;
+const MAX_ARRAYS: usize = 1000;
 
 pub(crate) struct Archive<'a> {
     pub names: Vec<String>,
@@ -54,15 +54,15 @@ impl<'a> Archive<'a> {
             }
             _ => bail!("it is not safetensors, npz, or a pickle of protocol 2 or later"),
         };
-        ensure!(names.len() <= MOST_ARRAYS, "it is past the limit of {MOST_ARRAYS} arrays");
+        ensure!(names.len() <= MAX_ARRAYS, "it is past the limit of {MAX_ARRAYS} arrays");
         Ok(Self { names, form })
     }
 
-    /// An npz array of more than `most_bytes` is refused before it is unpacked.
-    pub fn read(&mut self, index: usize, most_bytes: u64) -> Result<Array> {
+    /// An npz array of more than `max_bytes` is refused before it is unpacked.
+    pub fn read(&mut self, index: usize, max_bytes: u64) -> Result<Array> {
         let name = &self.names[index];
         let mut read = || match &mut self.form {
-            Form::Npz(zip) => read_npy(zip.by_name(&format!("{name}.npy"))?, most_bytes),
+            Form::Npz(zip) => read_npy(zip.by_name(&format!("{name}.npy"))?, max_bytes),
             Form::Pickle(pickle, ids) => pickle.array(ids[index]),
             Form::Safetensors(tensors) => {
                 let tensor = tensors.tensor(name)?;
@@ -85,19 +85,18 @@ impl<'a> Archive<'a> {
         split: Option<Split>,
         shape: Option<Shape>,
     ) -> Result<Option<Dataset>> {
-        let find = |kinds: &[&str]| {
+        let find = |known: &[&str]| {
             let fits = |&index: &usize| {
                 let words = words(&self.names[index]);
                 let is_validation = words.iter().any(|word| word.starts_with("val"));
-                let is_kind = words.iter().any(|word| kinds.contains(&word.as_str()));
-                is_kind && !is_validation && Split::named_in(&self.names[index]) == split
+                let is_known = words.iter().any(|word| known.contains(&word.as_str()));
+                is_known && !is_validation && Split::named_in(&self.names[index]) == split
             };
-            match (0..self.names.len()).filter(fits).collect::<Vec<_>>()[..] {
-                [a, b, ..] => {
-                    bail!("the arrays {:?} and {:?} have like names", self.names[a], self.names[b])
-                }
-                ref found => Ok(found.first().copied()),
+            let found: Vec<usize> = (0..self.names.len()).filter(fits).collect();
+            if let [a, b, ..] = found[..] {
+                bail!("the arrays {:?} and {:?} have like names", self.names[a], self.names[b]);
             }
+            Ok(found.first().copied())
         };
         let labels = find(&["y", "label", "labels", "target", "targets"])?;
         let Some(images) = find(&["x", "img", "imgs", "image", "images", "data"])? else {

@@ -62,14 +62,12 @@ impl Element {
 impl Array {
     pub fn new(sizes: Vec<usize>, element: Element, bytes: Vec<u8>) -> Result<Self> {
         let (expected, found) = (element.bytes_of(&sizes)?, bytes.len());
-        ensure!(
-            found == expected,
-            "expected {expected} bytes for an array of {sizes:?}, found {found}"
-        );
+        let fits = found == expected;
+        ensure!(fits, "expected {expected} bytes for an array of {sizes:?}, found {found}");
         Ok(Self { sizes, element, bytes })
     }
 
-    /// Memory grows with what the stream holds, not with what its header promises.
+    /// A header may be wrong, so memory is allocated only as the bytes arrive.
     pub fn read(sizes: Vec<usize>, element: Element, stream: impl Read) -> Result<Self> {
         let (promised, mut bytes) = (element.bytes_of(&sizes)?, Vec::new());
         let is_whole = match stream.take(promised as u64 + 1).read_to_end(&mut bytes) {
@@ -77,18 +75,15 @@ impl Array {
             result => result? >= promised,
         };
         let found = bytes.len();
-        ensure!(
-            is_whole,
-            "it is cut off: its header promises {promised} bytes, and it ends after {found}"
-        );
-        ensure!(
-            found == promised,
-            "it holds more than the {promised} bytes that its header promises"
-        );
+        if !is_whole {
+            bail!("it is cut off: its header promises {promised} bytes, and it ends after {found}");
+        } else if found > promised {
+            bail!("it holds more than the {promised} bytes that its header promises");
+        }
         Ok(Self { sizes, element, bytes })
     }
 
-    /// Puts right an array whose bytes were stored in column-major order.
+    /// Reorders the bytes of an array that was stored in column-major order.
     pub fn into_row_major(mut self) -> Self {
         self.sizes.reverse();
         let axes: Vec<usize> = (0..self.sizes.len()).rev().collect();
@@ -126,15 +121,14 @@ impl Array {
         if self.element.is_byte {
             return pixels::images(shape, self.bytes);
         }
-        let place = |index: usize| {
-            format!("value {} of image {}", index % shape.pixels(), index / shape.pixels())
-        };
+        let length = shape.pixels();
+        let locate = |index| format!("value {} of image {}", index % length, index / length);
         let encode = |(index, value)| {
-            pixels::encode(value)
-                .with_context(|| format!("{} is {value}; {}", place(index), pixels::EXPECTED))
+            let message = || format!("{} is {value}; {}", locate(index), pixels::EXPECTED);
+            pixels::encode(value).with_context(message)
         };
         let codes = self.values().enumerate().map(encode).collect::<Result<Vec<_>>>()?;
-        pixels::images(shape, pixels::decode(&[&codes], place)?)
+        pixels::images(shape, pixels::decode(&[&codes], locate)?)
     }
 
     /// Reads the array as labels: a number for each image, or a one-hot row.

@@ -15,8 +15,10 @@ const LABEL_NAMES: [&str; 8] =
     ["label", "labels", "class", "target", "y", "digit", "category", "lbl"];
 const INDEX_NAMES: [&str; 6] = ["", "unnamed: 0", "index", "id", "imageid", "image_id"];
 
-/// How many rows are looked at to find the table under a title.
+/// The layout is detected from this many rows. They may start with a title above the table.
 const FIRST_ROWS: usize = 20;
+/// In the order of preference.
+const DELIMITERS: [u8; 5] = *b"\t;|, ";
 
 struct Table<'a> {
     text: &'a [u8],
@@ -29,7 +31,7 @@ struct Table<'a> {
     label: Option<usize>,
 }
 
-/// What one thread has read.
+/// The rows of one part of the table.
 #[derive(Default)]
 struct Rows {
     codes: Vec<Code>,
@@ -51,17 +53,17 @@ pub(crate) fn read(bytes: &[u8], given: Option<Shape>) -> Result<Dataset> {
     let parts: Vec<Result<Rows>> = table.cuts().par_windows(2).map(read_part).collect();
     let parts = parts.into_iter().collect::<Result<Vec<_>>>()?;
     let starts: Vec<usize> = parts.iter().flat_map(|part| &part.starts).copied().collect();
-    let place =
-        |index| table.place(starts[index / shape.pixels()], table.pixels[index % shape.pixels()]);
+    let length = shape.pixels();
+    let locate = |index| table.locate(starts[index / length], table.pixels[index % length]);
     let codes: Vec<&[Code]> = parts.iter().map(|part| &part.codes[..]).collect();
-    let images = pixels::images(shape, pixels::decode(&codes, place)?)?;
+    let images = pixels::images(shape, pixels::decode(&codes, locate)?)?;
     let Some(column) = table.label else { return Ok(images) };
     let labels: Vec<&String> = parts.iter().flat_map(|part| &part.labels).collect();
     if let Some((row, fault)) = find_mistyped_label(&labels) {
-        bail!("{}: the label {:?} {fault}", table.place(starts[row], column), labels[row]);
+        bail!("{}: the label {:?} {fault}", table.locate(starts[row], column), labels[row]);
     }
     let data = images.with_labels(&labels)?;
-    let mut last_pixels = (0..data.len()).map(|index| data.image(index)[shape.pixels() - 1]);
+    let mut last_pixels = (0..data.len()).map(|index| data.image(index)[length - 1]);
     ensure!(
         table.label != Some(0) || data.names() != ["0"] || last_pixels.all_equal(),
         "the first column is always 0 and the last is not, so the label seems to be last; \
@@ -73,25 +75,10 @@ pub(crate) fn read(bytes: &[u8], given: Option<Shape>) -> Result<Dataset> {
 impl<'a> Table<'a> {
     /// Finds the delimiter, the header and what each column is, from the first rows.
     fn detect_layout(text: &'a [u8], given: Option<Shape>) -> Result<Self> {
-        let lines =
-            text.split(|byte| b"\r\n".contains(byte)).filter(|line| !line.trim_ascii().is_empty());
-        let longest =
-            lines.take(FIRST_ROWS).max_by_key(|line| line.len()).context("it is empty")?;
-        ensure!(!longest.contains(&0), "it is not a data file of a known kind");
-        let limit = 32 * limits::IMAGE_PIXELS;
-        ensure!(longest.len() <= limit, "a line is past the limit for an image");
-        let count = |delimiter: u8| longest.iter().filter(|&&byte| byte == delimiter).count();
-        // Decimal commas, or spaces after delimiters, are about as common as the delimiter itself.
-        // So it is the first of these characters that is common, and not the commonest.
-        let most = b"\t;|, ".map(count).into_iter().max().unwrap_or_default();
-        let delimiter =
-            b"\t;|, ".iter().copied().find(|&byte| 3 * count(byte) > most).unwrap_or(b',');
-
-        let filled =
-            |row: &ByteRecord| row.iter().filter(|cell| !cell.trim_ascii().is_empty()).count();
-        let rows =
-            reader(text, delimiter).into_byte_records().flatten().filter(|row| filled(row) > 0);
-        let rows: Vec<ByteRecord> = rows.take(FIRST_ROWS).collect();
+        let delimiter = detect_delimiter(text)?;
+        let filled = |row: &ByteRecord| row.iter().filter(|cell| !is_blank(cell)).count();
+        let rows = reader(text, delimiter).into_byte_records().flatten();
+        let rows = rows.filter(|row| filled(row) > 0).take(FIRST_ROWS).collect_vec();
         let widest = rows.iter().map(filled).max().unwrap_or_default();
         ensure!(widest > 1, "it is not a table of pixels, nor a data file of another known kind");
         // A title is a few words. A row of numbers is data, however short.
@@ -102,8 +89,7 @@ impl<'a> Table<'a> {
         let first = rows.next().context("it has a header, but no rows")?;
 
         let columns = used_length(header.unwrap_or(first));
-        let names: Vec<String> =
-            header.into_iter().flatten().take(columns).map(column_name).collect();
+        let names = header.into_iter().flatten().take(columns).map(column_name).collect_vec();
         let is_named = |column: usize, list: &[&str]| {
             names.get(column).is_some_and(|name| list.contains(&&**name))
         };
@@ -115,16 +101,15 @@ impl<'a> Table<'a> {
             has_digit_in_name(column) != Some(true)
                 && rows.all(|row| row.get(column).and_then(number).is_none())
         };
-        let others =
-            (0..columns).filter(|&column| Some(column) != label && !is_named(column, &INDEX_NAMES));
-        let (texts, mut pixels): (Vec<usize>, Vec<usize>) =
-            others.partition(|&column| is_text(column));
+        let is_other = |&column: &usize| Some(column) != label && !is_named(column, &INDEX_NAMES);
+        let others = (0..columns).filter(is_other);
+        let (texts, mut pixels): (Vec<_>, Vec<_>) = others.partition(|&column| is_text(column));
 
         let fits = |count: usize| count > 0 && pixels::unflatten(count, given).is_ok();
         if label.is_none() && !fits(pixels.len()) && fits(pixels.len().saturating_sub(1)) {
             // One column is the label. Pixels' names have digits, so it is the first without any.
-            let place = pixels.iter().position(|&column| has_digit_in_name(column) == Some(false));
-            label = Some(pixels.remove(place.unwrap_or(0)));
+            let index = pixels.iter().position(|&column| has_digit_in_name(column) == Some(false));
+            label = Some(pixels.remove(index.unwrap_or(0)));
         } else if let (None, None, &[column]) = (label, header, &texts[..]) {
             label = Some(column);
         }
@@ -151,13 +136,13 @@ impl<'a> Table<'a> {
         [self.start].into_iter().chain(inner).chain([self.text.len()]).collect()
     }
 
-    /// The fast path, for rows that hold only whole numbers up to 255. `None` if these hold more.
+    /// The fast path, for rows that hold only whole numbers up to 255. `None` for any others.
     fn read_plain(&self, from: usize, to: usize) -> Option<Rows> {
         // A cell takes at least two bytes.
         let mut rows = Rows { codes: Vec::with_capacity((to - from) / 2), ..Rows::default() };
         let (mut cells, mut start) = (Vec::<Code>::with_capacity(self.columns), from);
         let (mut value, mut is_empty): (Code, _) = (0, true);
-        for (place, &byte) in (from..).zip(self.text[from..to].iter().chain(b"\n")) {
+        for (offset, &byte) in (from..).zip(self.text[from..to].iter().chain(b"\n")) {
             if byte.is_ascii_digit() {
                 (value, is_empty) = ((value * 10 + Code::from(byte - b'0')).min(256), false);
                 continue;
@@ -174,7 +159,7 @@ impl<'a> Table<'a> {
                 (cells.len() == self.columns).then_some(())?;
                 rows.codes.extend(self.pixels.iter().map(|&column| cells[column]));
                 rows.labels.extend(self.label.map(|column| cells[column].to_string()));
-                rows.starts.push(std::mem::replace(&mut start, place));
+                rows.starts.push(std::mem::replace(&mut start, offset));
                 cells.clear();
             }
         }
@@ -182,9 +167,8 @@ impl<'a> Table<'a> {
     }
 
     fn read_rows(&self, from: usize, to: usize) -> Result<Rows> {
-        let (mut reader, mut row) =
-            (reader(&self.text[from..to], self.delimiter), ByteRecord::new());
-        let mut rows = Rows::default();
+        let mut reader = reader(&self.text[from..to], self.delimiter);
+        let (mut row, mut rows) = (ByteRecord::new(), Rows::default());
         while reader.read_byte_record(&mut row)? {
             let start = from + row.position().map_or(0, |position| position.byte() as usize);
             let (found, columns) = (used_length(&row), self.columns);
@@ -194,19 +178,19 @@ impl<'a> Table<'a> {
             ensure!(
                 row.len() >= columns && found <= columns,
                 "{}: expected {columns} cells in the row, found {found}",
-                self.place(start, found.min(columns))
+                self.locate(start, found.min(columns))
             );
             for &column in &self.pixels {
-                let Some(code) = code(&row[column]) else {
-                    let (place, cell) = (self.place(start, column), quote(&row[column]));
-                    bail!("{place} is {cell}; {}", pixels::EXPECTED);
+                let Some(code) = pixel_code(&row[column]) else {
+                    let (location, cell) = (self.locate(start, column), quote(&row[column]));
+                    bail!("{location} is {cell}; {}", pixels::EXPECTED);
                 };
                 rows.codes.push(code);
             }
             if let Some(column) = self.label {
-                let is_empty = row[column].trim_ascii().is_empty();
-                ensure!(!is_empty, "{}: the label is empty", self.place(start, column));
-                rows.labels.push(class_name(&row[column]));
+                let label = &row[column];
+                ensure!(!is_blank(label), "{}: the label is empty", self.locate(start, column));
+                rows.labels.push(class_name(label));
             }
             rows.starts.push(start);
         }
@@ -214,12 +198,28 @@ impl<'a> Table<'a> {
     }
 
     /// Names a cell for a message. `start` may point at the line breaks before the cell's row.
-    fn place(&self, start: usize, column: usize) -> String {
+    fn locate(&self, start: usize, column: usize) -> String {
         let breaks = self.text[start..].iter().take_while(|byte| b"\r\n".contains(byte)).count();
         let count =
             |wanted: u8| self.text[..start + breaks].iter().filter(|&&byte| byte == wanted).count();
         format!("line {}, column {}", 1 + count(b'\n').max(count(b'\r')), column + 1)
     }
+}
+
+/// Decimal commas, or spaces after delimiters, are about as common as the delimiter itself. So this
+/// takes the first candidate that is common in the longest line, and not the commonest.
+fn detect_delimiter(text: &[u8]) -> Result<u8> {
+    let lines = text.split(|byte| b"\r\n".contains(byte)).filter(|line| !is_blank(line));
+    let longest = lines.take(FIRST_ROWS).max_by_key(|line| line.len()).context("it is empty")?;
+    ensure!(!longest.contains(&0), "it is not a data file of a known kind");
+    ensure!(longest.len() <= 32 * limits::IMAGE_PIXELS, "a line is past the limit for an image");
+    let count = |delimiter: u8| longest.iter().filter(|&&byte| byte == delimiter).count();
+    let highest = DELIMITERS.map(count).into_iter().max().unwrap_or_default();
+    Ok(DELIMITERS.into_iter().find(|&byte| 3 * count(byte) > highest).unwrap_or(b','))
+}
+
+fn is_blank(text: &[u8]) -> bool {
+    text.trim_ascii().is_empty()
 }
 
 fn reader(text: &[u8], delimiter: u8) -> Reader<&[u8]> {
@@ -228,7 +228,7 @@ fn reader(text: &[u8], delimiter: u8) -> Reader<&[u8]> {
 
 /// The number of a row's cells, without the empty ones at its end.
 fn used_length(row: &ByteRecord) -> usize {
-    row.len() - row.iter().rev().take_while(|cell| cell.trim_ascii().is_empty()).count()
+    row.len() - row.iter().rev().take_while(|cell| is_blank(cell)).count()
 }
 
 /// A header has mostly words, or the numbers 0, 1, 2 and so on that pandas gives to unnamed columns.
@@ -244,7 +244,7 @@ fn column_name(cell: &[u8]) -> String {
 }
 
 #[inline]
-fn code(cell: &[u8]) -> Option<Code> {
+fn pixel_code(cell: &[u8]) -> Option<Code> {
     // Most cells are a few digits, which need no float parser.
     if !(1..=3).contains(&cell.len()) || !cell.iter().all(u8::is_ascii_digit) {
         return pixels::encode(number(cell)?);

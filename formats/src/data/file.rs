@@ -9,14 +9,12 @@ use lockstep_common::{Dataset, Shape, limits};
 
 use super::{archive::Archive, csv, gzip, idx, numpy, parquet, split::Split};
 
-/// That split, or with `None` the images that are in no split.
+/// Reads one split. With `None` for `split`, it reads the images that are in no split.
 pub fn read(path: &Path, split: Option<Split>, shape: Option<Shape>) -> Result<Option<Dataset>> {
     let cannot_read = || format!("cannot read {}", path.display());
-    let (file, mut start) = (File::open(path).with_context(cannot_read)?, Vec::new());
-    gzip::stream(BufReader::new(file))?
-        .take(4)
-        .read_to_end(&mut start)
-        .with_context(cannot_read)?;
+    let file = BufReader::new(File::open(path).with_context(cannot_read)?);
+    let mut start = Vec::new();
+    gzip::stream(file)?.take(4).read_to_end(&mut start).with_context(cannot_read)?;
     // Only an archive holds splits, so no other file has to be read to find that it has none.
     if split.is_some() && !is_archive(&start) {
         return Ok(None);
@@ -50,7 +48,7 @@ pub fn decode(
     data.map(Some)
 }
 
-/// Whether a file that starts so is an npz or a pickle.
+/// Whether a file that starts with these bytes is an npz or a pickle.
 fn is_archive(start: &[u8]) -> bool {
     matches!(start, [b'P', b'K', 3 | 5, 4 | 6, ..] | [0x80, 2..=5, ..])
 }

@@ -22,9 +22,9 @@ enum Form {
     Pictures,
 }
 
-/// That split, or with `None` the images that are in no split.
+/// Reads one split. With `None` for `split`, it reads the images that are in no split.
 pub fn read(folder: &Path, split: Option<Split>, shape: Option<Shape>) -> Result<Option<Dataset>> {
-    match form(folder)? {
+    match detect_form(folder)? {
         Form::Idx(files) => read_idx(&files, split, shape),
         Form::Tables(mut files) => {
             files.retain(|file| Split::of_file(folder, file) == split);
@@ -37,7 +37,7 @@ pub fn read(folder: &Path, split: Option<Split>, shape: Option<Shape>) -> Result
 
 /// The files that a data set in this folder is read from.
 pub fn data_files(folder: &Path) -> Result<Vec<PathBuf>> {
-    match form(folder)? {
+    match detect_form(folder)? {
         Form::Idx(files) => Ok([vec![files[0].with_file_name(CLASSES_FILE)], files].concat()),
         Form::Tables(files) => Ok(files),
         Form::Pictures => picture::in_folder(folder),
@@ -45,7 +45,7 @@ pub fn data_files(folder: &Path) -> Result<Vec<PathBuf>> {
 }
 
 /// The files nearest to the top decide, so a folder may hold other data sets further down.
-fn form(folder: &Path) -> Result<Form> {
+fn detect_form(folder: &Path) -> Result<Form> {
     for depth in 1..=DEPTH {
         let files = visible_files(folder, depth)?.into_iter();
         let (idx_files, mut tables): (Vec<_>, Vec<_>) =
@@ -63,10 +63,8 @@ fn form(folder: &Path) -> Result<Form> {
 
 fn is_table(file: &Path) -> bool {
     let words = words(&file.file_name().unwrap_or_default().to_string_lossy());
-    let extension = words.iter().rfind(|word| *word != "gz");
-    extension.is_some_and(|extension| {
-        ["csv", "tsv", "parquet", "npz", "pkl"].contains(&extension.as_str())
-    })
+    let extension = words.iter().map(String::as_str).rfind(|&word| word != "gz");
+    matches!(extension, Some("csv" | "tsv" | "parquet" | "npz" | "pkl"))
 }
 
 fn read_idx(
@@ -82,16 +80,16 @@ fn read_idx(
         let identity = |file: &Path| (file.parent().map(Path::to_owned), idx::stem(file));
         match found.find(|other| identity(other) != identity(first)) {
             None => Ok(Some(first)),
-            Some(other) => Err(two_sets(first, other)),
+            Some(other) => Err(two_sets_error(first, other)),
         }
     };
     let (images, labels) = match (find("images")?, find("labels")?) {
         (Some(images), Some(labels)) => (images, labels),
         (None, None) => return Ok(None),
-        (Some(file), None) | (None, Some(file)) => bail!(
-            "{} lacks its partner: a split has a file of images and one of labels",
-            file.display()
-        ),
+        (Some(file), None) | (None, Some(file)) => {
+            let file = file.display();
+            bail!("{file} lacks its partner: a split has a file of images and one of labels")
+        }
     };
     let class_names = files::read_if_exists(&images.with_file_name(CLASSES_FILE), 1 << 20)?;
     let [images, labels] = [images, labels].map(|path| {
@@ -108,13 +106,13 @@ fn read_tables(files: &[PathBuf], split: Split, shape: Option<Shape>) -> Result<
     };
     match files {
         [path] => split.read_or_unsplit(path, |split| file::read(path, split, shape)),
-        [first, second, ..] if !files.iter().all(is_part) => Err(two_sets(first, second)),
+        [first, second, ..] if !files.iter().all(is_part) => Err(two_sets_error(first, second)),
         _ => parquet::read(files.iter().map(|part| files::read(part, limits::FILE_BYTES)))
             .with_context(|| format!("cannot read {} and its other parts", files[0].display())),
     }
 }
 
-fn two_sets(first: &Path, second: &Path) -> anyhow::Error {
+fn two_sets_error(first: &Path, second: &Path) -> anyhow::Error {
     let (first, second) = (first.display(), second.display());
     anyhow!("{first} and {second} are of different data sets; name a folder that holds only one")
 }

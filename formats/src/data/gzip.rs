@@ -8,8 +8,8 @@ use flate2::bufread::MultiGzDecoder;
 use lockstep_common::limits;
 
 const MAGIC: &[u8] = &[0x1f, 0x8b];
-/// A file that unpacks to more is measured before the rest of it is kept. So a file that is past
-/// the limit never takes more memory than this.
+/// After unpacking this much, the whole file's length is measured before any more is kept. So a
+/// file that is past the limit never takes more memory than this.
 const UNMEASURED_BYTES: u64 = 256 << 20;
 
 /// The stream's content, unpacked if it is gzipped.

@@ -43,10 +43,8 @@ pub fn read(
              {image_sizes:?} and {label_sizes:?}"
         );
     };
-    ensure!(
-        count == label_count,
-        "{image_name} has {count} images, but {label_name} has {label_count} labels"
-    );
+    let fits = count == label_count;
+    ensure!(fits, "{image_name} has {count} images, but {label_name} has {label_count} labels");
     let images = read_images(image_name.as_ref(), image_header, images, shape)
         .with_context(cannot_read(image_name))?;
     let labels = read_labels(label_header, labels).with_context(cannot_read(label_name))?;
@@ -62,9 +60,8 @@ pub(crate) fn read_images(
     let array = read_body(header, body)?;
     // EMNIST stores its images column by column, and only the name says so.
     let file_name = path.file_name().unwrap_or_default().to_ascii_lowercase();
-    let is_transposed =
-        file_name.as_encoded_bytes().starts_with(b"emnist") && array.sizes.len() == 3;
-    if is_transposed { array.permuted(&[0, 2, 1]) } else { array }.into_images(shape)
+    let is_emnist = file_name.as_encoded_bytes().starts_with(b"emnist") && array.sizes.len() == 3;
+    if is_emnist { array.permuted(&[0, 2, 1]) } else { array }.into_images(shape)
 }
 
 fn read_labels(header: Header, body: impl Read) -> Result<Vec<i64>> {

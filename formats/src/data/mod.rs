@@ -35,18 +35,18 @@ impl Source {
         Self { path: path.into(), shape: None }
     }
 
-    /// That split, or all the images if they are not split.
+    /// Reads one split, or all the images if they are not split.
     pub fn read(&self, split: Split) -> Result<Dataset> {
-        split.read_or_unsplit(&self.path, |split| self.part(split))
+        split.read_or_unsplit(&self.path, |split| self.find(split))
     }
 
-    /// That split, or with `None` the images that are in no split.
-    pub fn part(&self, split: Option<Split>) -> Result<Option<Dataset>> {
+    /// Reads one split if it exists. With `None` for `split`, it reads the images in no split.
+    pub fn find(&self, split: Option<Split>) -> Result<Option<Dataset>> {
         let read = if self.path.is_dir() { folder::read } else { file::read };
         read(&self.path, split, self.shape)
     }
 
-    /// Like [`Source::part`], for a file's content that is in memory already.
+    /// Like [`Source::find`], for a file's content that is in memory already.
     pub fn decode(&self, stored: &[u8], split: Option<Split>) -> Result<Option<Dataset>> {
         file::decode(&self.path, stored, split, self.shape)
     }

@@ -11,14 +11,14 @@ use super::array::{Array, Element};
 
 pub struct NpzWriter(ZipWriter<Cursor<Vec<u8>>>);
 
-pub fn read_npy(mut stream: impl Read, most_bytes: u64) -> Result<Array> {
+pub fn read_npy(mut stream: impl Read, max_bytes: u64) -> Result<Array> {
     // The library's parser recurses, so a long header could overflow the stack. Real ones are short.
     let header =
         Header::from_reader(&mut stream.by_ref().take(512)).context("its header is damaged")?;
     let element =
         Element::parse(header.type_descriptor.as_string().context("it has named fields")?)?;
     let length = element.bytes_of(&header.shape)?;
-    ensure!(length as u64 <= most_bytes, "its {length} bytes are past the limit of {most_bytes}");
+    ensure!(length as u64 <= max_bytes, "its {length} bytes are past the limit of {max_bytes}");
     let array = Array::read(header.shape, element, stream)?;
     Ok(if header.layout.is_fortran() { array.into_row_major() } else { array })
 }

@@ -10,7 +10,7 @@ use parquet::record::Field;
 use super::picture_set;
 
 /// The Parquet library panics on some damaged files. It runs on a thread of this name, whose panic
-/// becomes an error, so a panic hook should pass over it.
+/// becomes an error, so a panic hook should ignore that thread.
 pub const GUARDED_THREAD: &str = "parquet";
 
 const LABEL_NAMES: [&str; 3] = ["label", "labels", "class"];
@@ -37,9 +37,8 @@ fn read_rows(
             .context("the Parquet file is damaged or cut off")?;
         for group in file.metadata().row_groups() {
             // A row takes about 64 bytes in memory, however well it is compressed.
-            let size = (group.total_byte_size() as u64)
-                .saturating_add((group.num_rows() as u64).saturating_mul(64));
-            unpacked = unpacked.saturating_add(size);
+            let (bytes, rows) = (group.total_byte_size() as u64, group.num_rows() as u64);
+            unpacked = unpacked.saturating_add(bytes).saturating_add(rows.saturating_mul(64));
         }
         let limit = limits::FILE_BYTES;
         ensure!(unpacked <= limit, "it unpacks past the limit of {limit} bytes");
@@ -49,8 +48,8 @@ fn read_rows(
                 Field::Group(parts) => parts.get_column_iter().map(|(_, part)| part).collect(),
                 field => vec![field],
             });
-            let Some(Field::Bytes(picture)) = fields.find(|field| matches!(field, Field::Bytes(_)))
-            else {
+            let picture = fields.find(|field| matches!(field, Field::Bytes(_)));
+            let Some(Field::Bytes(picture)) = picture else {
                 bail!("row {number} has no picture; expected the columns `image.bytes` and `label`")
             };
             pictures.push(picture.clone());

@@ -10,7 +10,7 @@ use anyhow::{Context, Result, bail, ensure};
 use super::array::{Array, Element};
 
 /// A pickle of arrays has a few dozen objects for each. A pickle of plain lists has far more.
-const MOST_INSTRUCTIONS: usize = 1_000_000;
+const MAX_INSTRUCTIONS: usize = 1_000_000;
 
 const DAMAGED: &str = "the pickle is damaged or cut off";
 
@@ -47,7 +47,7 @@ pub(crate) struct Pickle<'a> {
 impl<'a> Pickle<'a> {
     pub fn parse(bytes: &'a [u8]) -> Result<Self> {
         let mut pickle = Self { rest: bytes, ..Self::default() };
-        for _ in 0..MOST_INSTRUCTIONS {
+        for _ in 0..MAX_INSTRUCTIONS {
             match pickle.take(1).context(DAMAGED)?[0] {
                 b'.' => return Ok(pickle),
                 code => pickle.step(code).context(DAMAGED)?,
@@ -59,11 +59,8 @@ impl<'a> Pickle<'a> {
     /// The keys of the dict, with their values.
     pub fn entries(&self) -> Result<Vec<(String, Id)>> {
         let entries = || {
-            let (Object::Items(items) | Object::Call { items, .. }) =
-                &self.objects[*self.stack.last()?]
-            else {
-                return None;
-            };
+            let dict = &self.objects[*self.stack.last()?];
+            let (Object::Items(items) | Object::Call { items, .. }) = dict else { return None };
             let entry = |pair: &[Id]| {
                 let name = self.text(pair[0]).filter(|name| name.len() < 1000)?;
                 Some((String::from_utf8_lossy(name).into_owned(), *pair.get(1)?))
@@ -106,10 +103,10 @@ impl<'a> Pickle<'a> {
         Ok(if is_column_major { array.into_row_major() } else { array })
     }
 
-    /// One instruction of protocols 2 to 5, as Python's `pickletools` lists them.
+    /// Runs one instruction of protocols 2 to 5. Their names are those in Python's `pickletools`.
     fn step(&mut self, code: u8) -> Result<()> {
         let object = match code {
-            // The protocol, a frame's length, and "read-only" change nothing here.
+            // PROTO, FRAME and READONLY_BUFFER change nothing here.
             0x80 => return self.take(1).map(drop),
             0x95 => return self.take(8).map(drop),
             0x98 => return Ok(()),
@@ -118,6 +115,7 @@ impl<'a> Pickle<'a> {
                 return Ok(());
             }
             b'q' | b'r' | 0x94 => {
+                // BINPUT, LONG_BINPUT and MEMOIZE remember the top object for BINGET, below.
                 let key = match code {
                     0x94 => self.memo.len() as u64,
                     _ => self.unsigned(if code == b'q' { 1 } else { 4 })?,
@@ -131,28 +129,27 @@ impl<'a> Pickle<'a> {
                 return Ok(());
             }
             b'a' | b's' | b'e' | b'u' | b'b' => return self.put_into_top(code),
-            b'N' => Object::Other,
-            b'G' => self.take(8).map(|_| Object::Other)?,
-            0x88 | 0x89 => Object::Number(i64::from(code == 0x88)),
-            b'K' => Object::Number(self.unsigned(1)? as i64),
-            b'M' => Object::Number(self.unsigned(2)? as i64),
-            b'J' => Object::Number(i64::from(self.unsigned(4)? as i32)),
-            0x8a => Object::Number(little_endian(self.length_prefixed(1)?) as i64),
-            b'U' | b'C' | 0x8c => Object::Text(self.length_prefixed(1)?),
+            b'N' => Object::Other,                                  // NONE
+            b'G' => self.take(8).map(|_| Object::Other)?,           // BINFLOAT
+            0x88 | 0x89 => Object::Number(i64::from(code == 0x88)), // NEWTRUE, NEWFALSE
+            b'K' => Object::Number(self.unsigned(1)? as i64),       // BININT1
+            b'M' => Object::Number(self.unsigned(2)? as i64),       // BININT2
+            b'J' => Object::Number(i64::from(self.unsigned(4)? as i32)), // BININT
+            0x8a => Object::Number(little_endian(self.length_prefixed(1)?) as i64), // LONG1
+            b'U' | b'C' | 0x8c => Object::Text(self.length_prefixed(1)?), // Strings and bytes
             b'T' | b'B' | b'X' => Object::Text(self.length_prefixed(4)?),
             0x8d | 0x8e | 0x96 => Object::Text(self.length_prefixed(8)?),
-            b')' | b']' | b'}' => Object::Items(Vec::new()),
-            0x85..=0x87 => Object::Items(self.pop(usize::from(code - 0x84))?),
-            b't' => Object::Items(self.pop_to_mark()?),
-            b'c' => Object::Global(self.line().and_then(|_module| self.line())?),
+            b')' | b']' | b'}' => Object::Items(Vec::new()), // An empty tuple, list or dict
+            0x85..=0x87 => Object::Items(self.pop(usize::from(code - 0x84))?), // TUPLE1 to TUPLE3
+            b't' => Object::Items(self.pop_to_mark()?),      // TUPLE
+            b'c' => Object::Global(self.line().and_then(|_module| self.line())?), // GLOBAL
             0x93 => {
-                let name = self.pop(2)?[1];
+                let name = self.pop(2)?[1]; // STACK_GLOBAL
                 Object::Global(self.text(name).context("a name is no text")?)
             }
             b'R' | 0x81 => {
-                let parts = self.pop(2)?;
-                let (function, arguments) = (parts[0], parts[1]);
-                Object::Call { function, arguments, state: None, items: Vec::new() }
+                let ids = self.pop(2)?; // REDUCE, NEWOBJ
+                Object::Call { function: ids[0], arguments: ids[1], state: None, items: Vec::new() }
             }
             _ => bail!("a dict of NumPy arrays has no instruction {code:#04x}"),
         };

@@ -20,7 +20,7 @@ const FILE_BYTES: u64 = 64 << 20;
 /// so a set whose files are numbered keeps its order.
 pub fn read_folder(folder: &Path, split: Option<Split>) -> Result<Option<Dataset>> {
     let name = |path: &Path| path.file_name().unwrap_or_default().to_string_lossy().into_owned();
-    // The outermost folder above a file that is named like a split, since a class may be too.
+    // A file's split is the outermost folder with a split's name, as a class may be `train` too.
     let split_folder = |file: &PathBuf| {
         let folders = file.parent()?.ancestors().take_while(|above| *above != folder);
         let is_split = |name: String| words(&name).len() == 1 && Split::named_in(&name).is_some();
@@ -33,9 +33,8 @@ pub fn read_folder(folder: &Path, split: Option<Split>) -> Result<Option<Dataset
     if has_splits != split.is_some() {
         return Ok(None);
     } else if has_splits {
-        files.retain(|file| {
-            split_folder(file).and_then(|top| Split::of_file(folder, &top)) == split
-        });
+        let split_of = |file: &PathBuf| Split::of_file(folder, &split_folder(file)?);
+        files.retain(|file| split_of(file) == split);
     }
     let Some(first) = files.first() else { return Ok(None) };
     let top = split_folder(first).filter(|_| has_splits).unwrap_or(folder.to_owned());
@@ -68,19 +67,16 @@ pub fn decode_all(
             .and_then(decode)
             .with_context(|| format!("cannot read {}", name(index)))
     };
-    let size =
-        |picture: &DynamicImage| Shape::grey(picture.height() as usize, picture.width() as usize);
+    let size = |image: &DynamicImage| Shape::grey(image.height() as usize, image.width() as usize);
     let shape = size(&open(0)?);
     shape.check(count)?;
     let load = |index| {
         let picture = open(index)?;
         let found = size(&picture);
-        ensure!(
-            found == shape,
-            "{} is {found}, but {} is {shape}; they must be of one size",
-            name(index),
-            name(0)
-        );
+        if found != shape {
+            let (name, first) = (name(index), name(0));
+            bail!("{name} is {found}, but {first} is {shape}; they must be of one size");
+        }
         let is_grey = |rgb: &RgbImage| {
             rgb.pixels().all(|Rgb([red, green, blue])| red == green && green == blue)
         };

@@ -41,12 +41,11 @@ impl Split {
         path: &Path,
         read: impl Fn(Option<Self>) -> Result<Option<Dataset>>,
     ) -> Result<Dataset> {
-        let found = match read(Some(self))? {
-            None => read(None)?,
-            found => found,
-        };
+        if let Some(data) = read(Some(self))? {
+            return Ok(data);
+        }
         let (path, name) = (path.display(), self.name());
-        found.context(format!(
+        read(None)?.context(format!(
             "{path} has no {name} images: expected IDX files, a table or arrays with `{name}` in \
              their names, or pictures in a folder per class"
         ))

@@ -1,4 +1,4 @@
-//! An amount that threads share, so that what they hold together does not grow with their number.
+//! A counting semaphore, which keeps the memory that threads use from growing with their number.
 
 use std::sync::{Condvar, Mutex, PoisonError};
 
@@ -19,7 +19,7 @@ impl Budget {
         Self { total, taken: Mutex::new(0), returned: Condvar::new() }
     }
 
-    /// Waits until there is room. Whoever asks for more than the total gets it all.
+    /// Waits until there is room. A request for more than the total takes the whole budget.
     pub fn take(&self, amount: u64) -> Share<'_> {
         let amount = amount.min(self.total);
         let taken = self.taken.lock().unwrap_or_else(PoisonError::into_inner);

@@ -7,12 +7,12 @@ use image::{DynamicImage, ImageDecoder, ImageError, ImageReader, Limits, Pixel, 
 use lockstep_common::limits;
 
 /// No model's image has a longer side. Decoding and resizing keep several copies of a row.
-const LONGEST_SIDE: u32 = limits::IMAGE_PIXELS as u32;
+const MAX_SIDE: u32 = limits::IMAGE_PIXELS as u32;
 /// What a decoder may hold besides the pixels, such as a colour profile that it unpacks.
 const METADATA_BYTES: u64 = 64 << 20;
 
 /// Refuses a picture that is too large before any of it is decoded.
-pub fn read_header(bytes: &[u8], most_pixels: u64) -> Result<impl ImageDecoder> {
+pub fn read_header(bytes: &[u8], max_pixels: u64) -> Result<impl ImageDecoder> {
     let mut reader = ImageReader::new(Cursor::new(bytes)).with_guessed_format()?;
     let mut limits = Limits::default();
     limits.max_alloc = Some(METADATA_BYTES);
@@ -24,12 +24,10 @@ pub fn read_header(bytes: &[u8], most_pixels: u64) -> Result<impl ImageDecoder> 
         other => other.context("it is not a whole PNG, JPEG or BMP picture")?,
     };
     let (width, height) = decoder.dimensions();
-    let is_within = (1..=most_pixels).contains(&area((width, height)));
-    ensure!(is_within, "its {width} x {height} pixels are past the limit of {most_pixels}");
-    ensure!(
-        width.max(height) <= LONGEST_SIDE,
-        "its {width} x {height} pixels are past the limit of {LONGEST_SIDE} a side"
-    );
+    let is_within = (1..=max_pixels).contains(&area((width, height)));
+    ensure!(is_within, "its {width} x {height} pixels are past the limit of {max_pixels}");
+    let is_within = width.max(height) <= MAX_SIDE;
+    ensure!(is_within, "its {width} x {height} pixels are past the limit of {MAX_SIDE} a side");
     Ok(decoder)
 }
 
@@ -53,17 +51,16 @@ pub fn area((width, height): (u32, u32)) -> u64 {
 /// it. A mostly opaque one includes its paper, whose shade then fills the transparent parts.
 fn remove_transparency(picture: DynamicImage) -> RgbImage {
     let picture = picture.into_rgba8();
-    let mut shades: Vec<u8> =
-        picture.pixels().filter(|pixel| pixel[3] >= 128).map(|pixel| pixel.to_luma()[0]).collect();
+    let opaque = picture.pixels().filter(|pixel| pixel[3] >= 128);
+    let mut shades: Vec<u8> = opaque.map(|pixel| pixel.to_luma()[0]).collect();
     let middle = shades.len() / 2;
-    let usual = if shades.is_empty() { 0 } else { *shades.select_nth_unstable(middle).1 };
+    let median = if shades.is_empty() { 0 } else { *shades.select_nth_unstable(middle).1 };
     let is_paper = 2 * shades.len() > picture.pixels().len();
-    let contrasting = if usual < 160 { 255 } else { 0 };
-    let background = u32::from(if is_paper { usual } else { contrasting });
+    let contrasting = if median < 160 { 255 } else { 0 };
+    let background = u32::from(if is_paper { median } else { contrasting });
     RgbImage::from_fn(picture.width(), picture.height(), |x, y| {
         let (pixel, alpha) = (picture[(x, y)], u32::from(picture[(x, y)][3]));
-        pixel.to_rgb().map(|value| {
-            ((u32::from(value) * alpha + background * (255 - alpha) + 127) / 255) as u8
-        })
+        let blend = |value: u8| (u32::from(value) * alpha + background * (255 - alpha) + 127) / 255;
+        pixel.to_rgb().map(|value| blend(value) as u8)
     })
 }

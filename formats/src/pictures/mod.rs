@@ -1,4 +1,4 @@
-//! Pictures: what a model is asked about, and what people are shown.
+//! Picture files: reading them as a model's inputs, and drawing images for people to look at.
 
 mod budget;
 pub(crate) mod decode;

@@ -13,13 +13,13 @@ use crate::listing::visible_files;
 /// The largest file of a picture that a model is asked about.
 pub const FILE_BYTES: u64 = 4 * limits::PICTURE_PIXELS;
 
-/// A picture with 16-bit transparency, beside its 8-bit copy or its turned one.
-const MOST_BYTES_PER_PIXEL: u64 = 16;
+/// The worst case is a 16-bit RGBA picture (8 bytes) while a converted or rotated copy is made.
+const MAX_BYTES_PER_PIXEL: u64 = 16;
 
-/// An image of this size between the two passes of a resize is too small to be worth avoiding.
+/// [`resize`] accepts an intermediate image of up to this size without looking for a smaller one.
 const FEW_PIXELS: u64 = 1 << 20;
 
-// What all the pictures that are being prepared may hold together. A larger one is prepared alone.
+// Limits on all the pictures that are being prepared at once. A larger picture is prepared alone.
 static OPEN_FILE_BYTES: Budget = Budget::new(200_000_000);
 static OPEN_PIXELS: Budget = Budget::new(50_000_000);
 
@@ -47,9 +47,9 @@ pub fn prepare(path: &Path, model: &Model) -> Result<Vec<u8>> {
         .with_context(|| format!("cannot use {}", path.display()))
 }
 
-/// Refuses a picture whose preparation may take more than so much memory.
+/// Refuses a picture whose preparation may take more than `memory_bytes`.
 pub fn check_memory(bytes: &[u8], memory_bytes: u64) -> Result<()> {
-    read_header(bytes, limits::PICTURE_PIXELS.min(memory_bytes / MOST_BYTES_PER_PIXEL)).map(drop)
+    read_header(bytes, limits::PICTURE_PIXELS.min(memory_bytes / MAX_BYTES_PER_PIXEL)).map(drop)
 }
 
 /// [`prepare`] for the content of a file.
@@ -65,7 +65,7 @@ pub fn prepare_bytes(bytes: &[u8], model: &Model) -> Result<Vec<u8>> {
 }
 
 /// The library resizes the height first, into 16 bytes a pixel at the picture's full width. For a
-/// wide picture that can be far more than the picture itself, so it is resized lying on its side.
+/// wide picture that can be far more than the picture itself, so it is rotated for the resize.
 fn resize(picture: &DynamicImage, width: u32, height: u32) -> DynamicImage {
     let (upright, turned) = (area((picture.width(), height)), area((picture.height(), width)));
     if upright > FEW_PIXELS.max(4 * turned) {

@@ -8,7 +8,7 @@ use lockstep_common::Model;
 use super::onnx;
 use crate::data::numpy::NpzWriter;
 
-/// The content of a file of this name. The extension decides the format.
+/// The model's file in the format that `path`'s extension names. Nothing is written.
 pub fn export(model: &Model, path: &Path) -> Result<Vec<u8>> {
     model.check()?;
     match path.extension().unwrap_or_default().to_ascii_lowercase().to_str() {

@@ -14,7 +14,7 @@ use super::arrangements::{self, Arrangement, Arrays, NamedArray};
 use super::names::{Name, Role};
 use crate::data::{archive::Archive, gzip, pixels};
 
-/// A file that follows this can be read in only one way.
+/// How to save weights so that they can be read in only one way.
 const ADVICE: &str = "name the arrays layers.0.weight, layers.0.bias, layers.1.weight and so on, \
     from the first layer to the last, and store the weights as (outputs, inputs)";
 
@@ -38,13 +38,11 @@ pub fn import(path: &Path, functions: Functions, shape: Option<Shape>) -> Result
                 None => parameters.extend(std::iter::repeat_n(0.0, outputs)),
             }
         }
-        ensure!(parameters.iter().all(|value| value.is_finite()), "a parameter is not finite");
         let (shape, classes) = (pixels::unflatten(widths[0], shape)?, widths[widths.len() - 1]);
-        let limit = limits::CLASSES;
-        ensure!(classes <= limit, "{classes} classes are past the limit of {limit}");
         let centred_digits = shape == Shape::MNIST && classes == 10;
         let classes = (0..classes).map(|class| class.to_string()).collect();
-        Ok(Model { network, shape, classes, centred_digits, parameters })
+        let model = Model { network, shape, classes, centred_digits, parameters };
+        model.check().map(|()| model)
     };
     import().with_context(|| format!("cannot import {}", path.display()))
 }
@@ -54,19 +52,14 @@ fn read_arrays(bytes: &[u8]) -> Result<Vec<NamedArray>> {
     let mut archive = Archive::open(bytes)?;
     let mut indices: Vec<usize> = (0..archive.names.len()).collect();
     indices.sort_by_cached_key(|&index| natural_order(&archive.names[index]));
-    let (mut arrays, mut parameters_left) = (Vec::new(), limits::PARAMETERS);
+    let (mut arrays, mut parameters, limit) = (Vec::new(), 0, limits::PARAMETERS);
     for index in indices {
-        let (array, name) =
-            (archive.read(index, 8 * parameters_left as u64)?, &archive.names[index]);
-        let left = parameters_left.checked_sub(array.sizes.iter().product());
-        parameters_left = left.with_context(|| {
-            format!("it is past the limit of {} parameters", limits::PARAMETERS)
-        })?;
-        ensure!(
-            matches!(array.sizes.len(), 1 | 2),
-            "{name:?} has the sizes {:?}, which no fully connected layer has",
-            array.sizes
-        );
+        let array = archive.read(index, (size_of::<f64>() * (limit - parameters)) as u64)?;
+        let (name, sizes) = (&archive.names[index], &array.sizes);
+        parameters += sizes.iter().product::<usize>();
+        ensure!(parameters <= limit, "it is past the limit of {limit} parameters");
+        let is_dense = matches!(sizes.len(), 1 | 2);
+        ensure!(is_dense, "{name:?} has the sizes {sizes:?}, which no fully connected layer has");
         arrays.push(NamedArray { name: Name::new(name)?, array });
     }
     Ok(arrays)
@@ -103,7 +96,7 @@ fn choose(arrays: &Arrays, shape: Option<Shape>) -> Result<Arrangement> {
     let is_square = |one: &Arrangement| one.inputs().isqrt().pow(2) == one.inputs();
     match shape {
         Some(shape) => prefer(&mut found, |one| one.inputs() == shape.pixels()),
-        // With 9 or 16 classes, the network read backwards also has a square input.
+        // With 9 or 16 classes, the network read backwards also has a square input, so prefer none.
         None if found.iter().any(|one| is_square(one) && one.inputs() < one.outputs()) => {}
         None => prefer(&mut found, is_square),
     }
@@ -116,12 +109,9 @@ fn choose(arrays: &Arrays, shape: Option<Shape>) -> Result<Arrangement> {
 
     if let [first, second, ..] = &found[..] {
         let does_shape_help = found.iter().any(|other| other.inputs() != first.inputs());
-        bail!(
-            "it can be read as {}, or as {}; {}{ADVICE}",
-            first.describe(arrays),
-            second.describe(arrays),
-            if does_shape_help { "give the images' size with --shape, or " } else { "" }
-        );
+        let hint = if does_shape_help { "give the images' size with --shape, or " } else { "" };
+        let (first, second) = (first.describe(arrays), second.describe(arrays));
+        bail!("it can be read as {first}, or as {second}; {hint}{ADVICE}");
     }
     Ok(found.swap_remove(0))
 }

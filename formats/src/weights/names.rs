@@ -3,7 +3,7 @@
 use anyhow::{Result, ensure};
 use lockstep_common::natural_order;
 
-const LONGEST_NAME_BYTES: usize = 1000;
+const MAX_NAME_BYTES: usize = 1000;
 
 const WEIGHTS: &[&str] = &["weight", "weights", "kernel", "coef", "coefs"];
 const BIASES: &[&str] = &["bias", "biases", "intercept", "intercepts", "offset"];
@@ -26,10 +26,8 @@ pub(super) enum Role {
 
 impl Name {
     pub fn new(text: &str) -> Result<Self> {
-        ensure!(
-            text.len() <= LONGEST_NAME_BYTES,
-            "an array's name is past the limit of {LONGEST_NAME_BYTES} bytes"
-        );
+        let fits = text.len() <= MAX_NAME_BYTES;
+        ensure!(fits, "an array's name is past the limit of {MAX_NAME_BYTES} bytes");
         let mut layer = words(text);
         let role = take_role(&mut layer);
         layer.retain(|word| !word.is_empty());
@@ -41,8 +39,8 @@ impl Name {
     pub fn precedes(&self, other: &Self) -> bool {
         let shared = self.layer.iter().zip(&other.layer).take_while(|(a, b)| a == b).count();
         let (rest, other_rest) = (&self.layer[shared..], &other.layer[shared..]);
-        let [word, other_word] =
-            [rest, other_rest].map(|rest| rest.first().map_or("", String::as_str));
+        let word = rest.first().map_or("", String::as_str);
+        let other_word = other_rest.first().map_or("", String::as_str);
         if is_number(word) && is_number(other_word) {
             return natural_order(word) < natural_order(other_word);
         }
@@ -54,8 +52,8 @@ impl Name {
         is_repeat || rank(&word) < rank(&other_word) || (word, other_word) == ("encoder", "decoder")
     }
 
-    /// Whether the library that names weights so stores them as (inputs, outputs). PyTorch's are
-    /// `weight`, and those of Keras and Flax `kernel`.
+    /// Whether the weights are stored as (inputs, outputs), if the name shows the library. PyTorch
+    /// calls them `weight`, while Keras and Flax call them `kernel` and transpose them.
     pub fn is_transposed(&self) -> Option<bool> {
         match self.text.trim_end_matches(":0").rsplit(['.', '/']).next() {
             Some("weight") => Some(false),

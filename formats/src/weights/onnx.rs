@@ -33,14 +33,13 @@ pub fn encode(model: &Model) -> Vec<u8> {
     }
     graph.append(if functions.output == Output::Softmax { "Softmax" } else { "Sigmoid" }, []);
     graph.node.last_mut().into_iter().for_each(|last| last.output = "probabilities".to_owned());
-    let classes =
-        Property { key: "classes".to_owned(), value: serde_json::json!(model.classes).to_string() };
+    let classes = serde_json::json!(model.classes).to_string();
     OnnxModel {
         ir_version: 7,
         producer_name: "Lockstep".to_owned(),
         graph: Some(graph),
         opset_import: Some(OperatorSet { version: 13 }),
-        metadata_props: Some(classes),
+        metadata_props: Some(Property { key: "classes".to_owned(), value: classes }),
     }
     .encode_to_vec()
 }
@@ -62,8 +61,7 @@ fn matrix(name: &str, columns: usize) -> Value {
 impl Graph {
     /// Applies an operator to the last result and to constants.
     fn append<const N: usize>(&mut self, operator: &str, constants: [Tensor; N]) {
-        let mut input =
-            vec![self.node.last().map_or("pixels".to_owned(), |last| last.output.clone())];
+        let mut input = vec![self.node.last().map_or("pixels", |last| &last.output).to_owned()];
         input.extend(constants.iter().map(|constant| constant.name.clone()));
         self.initializer.extend(constants);
         let output = format!("{}_{}", operator.to_lowercase(), self.node.len());

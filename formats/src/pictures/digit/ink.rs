@@ -1,21 +1,21 @@
-//! Tells ink from paper, whatever their shades, the lighting and the grain.
+//! Tells ink from paper, whatever their shades, the lighting and the grain (the paper's noise).
 
 use image::imageops::{self, FilterType};
 use image::{GrayImage, Luma};
 use ndarray::{Array2, Axis};
 
 /// A larger picture is shrunk first. A hairline survives that, only fainter.
-const LARGEST_SIDE: u32 = 2000;
+const MAX_SIDE: u32 = 2000;
 /// The paper's shade is estimated on a grid of at most this many cells a side.
 const CELLS: u32 = 96;
-/// Ink must stand out from the paper by this share, besides the grain.
-const FAINTEST: f32 = 0.04;
+/// Ink must stand out from the paper by this share, in addition to the grain.
+const MIN_CONTRAST: f32 = 0.04;
 /// A line through the whole picture that is darker than this is a stroke, and not a ruled line.
-const DARKEST_RULING: f32 = 0.35;
+const MAX_RULED_LINE_INK: f32 = 0.35;
 
-/// 0 for paper up to 255 for full ink. `None` if nothing stands out.
+/// How much ink each pixel has, from 0 for paper to 255. `None` if nothing stands out.
 pub(super) fn find(picture: GrayImage) -> Option<GrayImage> {
-    let mut picture = shrink_to(&picture, LARGEST_SIDE);
+    let mut picture = shrink_to(&picture, MAX_SIDE);
     let mut cells = shrink_to(&picture, CELLS);
     let light = estimate_paper(&cells);
     let light_misfit = misfit(&light, &cells);
@@ -47,9 +47,9 @@ pub(super) fn find(picture: GrayImage) -> Option<GrayImage> {
     let grain = 2.2 * quantile(steps.chain([0.0]), 0.25);
     let level = quantile(ink.iter().copied(), 0.1) + 1.3 * grain;
     // A few specks must not decide how strong the ink is.
-    let strongest =
-        quantile(ink.iter().copied(), 1.0 - (30.0 / ink.len() as f32).min(0.01)) - level;
-    (strongest > FAINTEST + 6.0 * grain).then(|| {
+    let speck_share = (30.0 / ink.len() as f32).min(0.01);
+    let strongest = quantile(ink.iter().copied(), 1.0 - speck_share) - level;
+    (strongest > MIN_CONTRAST + 6.0 * grain).then(|| {
         let (none, full) = (level + (0.2 * strongest).max(2.0 * grain), level + 0.8 * strongest);
         GrayImage::from_fn(width, height, |x, y| {
             Luma([((ink[(y as usize, x as usize)] - none) / (full - none) * 255.0) as u8])
@@ -69,7 +69,7 @@ fn estimate_paper(cells: &GrayImage) -> GrayImage {
     let mut cells = cells.clone();
     let (width, height) = cells.dimensions();
     let reach = width.max(height).div_ceil(7);
-    let around = |place: u32, size: u32| place.saturating_sub(reach)..size.min(place + reach + 1);
+    let around = |at: u32, size: u32| at.saturating_sub(reach)..size.min(at + reach + 1);
     for pick in [u8::max, u8::min] {
         let picked =
             |shades: &mut dyn Iterator<Item = u8>| Luma([shades.reduce(pick).unwrap_or_default()]);
@@ -101,8 +101,7 @@ fn misfit(paper: &GrayImage, cells: &GrayImage) -> u64 {
 /// The mean of each pixel and its neighbours, which evens out grain.
 fn smooth(ink: &Array2<f32>) -> Array2<f32> {
     let (height, width) = ink.dim();
-    let around =
-        |place: usize, size: usize| [place.saturating_sub(1), place, (place + 1).min(size - 1)];
+    let around = |at: usize, size: usize| [at.saturating_sub(1), at, (at + 1).min(size - 1)];
     let rows = Array2::from_shape_fn(ink.dim(), |(y, x)| {
         around(x, width).map(|x| ink[(y, x)]).iter().sum::<f32>()
     });
@@ -115,7 +114,7 @@ fn smooth(ink: &Array2<f32>) -> Array2<f32> {
 fn remove_ruled_lines(ink: &mut Array2<f32>) {
     let [rows, columns] = [0, 1].map(|axis| {
         let lines = ink.axis_iter(Axis(axis)).map(|line| quantile(line.iter().copied(), 0.2));
-        lines.map(|line| if line < DARKEST_RULING { line } else { 0.0 }).collect::<Vec<_>>()
+        lines.map(|line| if line < MAX_RULED_LINE_INK { line } else { 0.0 }).collect::<Vec<_>>()
     });
     for ((y, x), value) in ink.indexed_iter_mut() {
         *value -= rows[y].max(columns[x]);

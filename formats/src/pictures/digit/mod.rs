@@ -12,6 +12,7 @@ const SIDE: u32 = 28;
 const BOX: u32 = 20;
 /// The strokes are thickened at this many times the final size.
 const ZOOM: u32 = 8;
+/// A stroke's width, as a share of the box.
 const STROKE_SHARE: f32 = 1.0 / 8.0;
 
 pub(crate) fn prepare(picture: GrayImage) -> Result<Vec<u8>> {
@@ -28,12 +29,11 @@ fn is_prepared(picture: &GrayImage) -> bool {
     let span = |axis: fn((u32, u32)) -> u32| {
         Some(lit(picture).map(axis).max()? - lit(picture).map(axis).min()? + 1)
     };
-    let is_centred =
-        || mass_centre(picture).iter().all(|centre| (centre - SIDE as f32 / 2.0).abs() < 1.0);
+    let is_central = |&centre: &f32| (centre - SIDE as f32 / 2.0).abs() < 1.0;
     let fills_box = |side| (BOX - 4..=BOX + 1).contains(&side);
     picture.dimensions() == (SIDE, SIDE)
         && span(|(x, _)| x).max(span(|(_, y)| y)).is_some_and(fills_box)
-        && is_centred()
+        && mass_centre(picture).iter().all(is_central)
 }
 
 /// Black and white, with its longer side at `BOX * ZOOM`.
@@ -79,7 +79,7 @@ fn shrink(digit: &GrayImage) -> GrayImage {
 
 fn centre(digit: &GrayImage) -> Vec<u8> {
     let [x, y] = mass_centre(digit).map(|centre| (SIDE as f32 / 2.0 - centre).round() as i64);
-    let inside = |place: i64, size: u32| place.clamp(0, i64::from(SIDE - size));
+    let inside = |offset: i64, size: u32| offset.clamp(0, i64::from(SIDE - size));
     let mut frame = GrayImage::new(SIDE, SIDE);
     imageops::replace(&mut frame, digit, inside(x, digit.width()), inside(y, digit.height()));
     frame.into_raw()
@@ -93,7 +93,7 @@ fn mass_centre(picture: &GrayImage) -> [f32; 2] {
     [moment(|x, _| x), moment(|_, y| y)].map(|sum| sum / moment(|_, _| 1))
 }
 
-/// The places of the pixels that are not black.
+/// The coordinates of the pixels that are not black.
 fn lit(picture: &GrayImage) -> impl Iterator<Item = (u32, u32)> {
     picture.enumerate_pixels().filter(|(.., pixel)| pixel[0] > 0).map(|(x, y, _)| (x, y))
 }

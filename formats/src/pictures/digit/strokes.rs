@@ -3,10 +3,10 @@
 use image::{GrayImage, Luma};
 use itertools::iproduct;
 
-/// A pixel belongs to a stroke from this much ink on.
-const INKED: u8 = 80;
+/// A pixel with at least this much ink belongs to a stroke.
+const MIN_INK: u8 = 80;
 
-/// Pixels of ink that touch.
+/// A connected group of pixels with ink. Its `mass` is the sum of that ink.
 struct Stroke {
     pixels: Vec<(u32, u32)>,
     mass: u64,
@@ -26,7 +26,7 @@ pub(super) fn cut_out(ink: GrayImage) -> Option<GrayImage> {
     };
     let heaviest = (0..strokes.len()).max_by_key(|&index| weight(&strokes[index]))?;
     let mut digit = strokes.swap_remove(heaviest);
-    strokes.retain(|stroke| stroke.mass * 60 >= digit.mass);
+    strokes.retain(|stroke| stroke.mass * 60 >= digit.mass); // Drops specks.
     // The digit grows, and so comes near to further strokes.
     loop {
         let near: Vec<_> = strokes.extract_if(.., |stroke| digit.is_near(stroke)).collect();
@@ -46,7 +46,7 @@ fn all_strokes(mut ink: GrayImage) -> Vec<Stroke> {
     let (width, height) = ink.dimensions();
     let mut strokes = Vec::new();
     for (y, x) in iproduct!(0..height, 0..width) {
-        if ink[(x, y)][0] < INKED {
+        if ink[(x, y)][0] < MIN_INK {
             continue;
         }
         let mut stroke = Stroke { pixels: Vec::new(), mass: 0, bounds: [[x, x], [y, y]] };
@@ -55,9 +55,9 @@ fn all_strokes(mut ink: GrayImage) -> Vec<Stroke> {
         let mut seen = 0;
         while let Some(&(x, y)) = stroke.pixels.get(seen) {
             seen += 1;
-            let around = |place: u32| [place.wrapping_sub(1), place, place + 1];
+            let around = |at: u32| [at.wrapping_sub(1), at, at + 1];
             for (x, y) in iproduct!(around(x), around(y)) {
-                if let Some(Luma([shade @ INKED..=255])) = ink.get_pixel_mut_checked(x, y) {
+                if let Some(Luma([shade @ MIN_INK..=255])) = ink.get_pixel_mut_checked(x, y) {
                     stroke.add((x, y), std::mem::take(shade));
                 }
             }
@@ -71,8 +71,8 @@ impl Stroke {
     fn add(&mut self, (x, y): (u32, u32), shade: u8) {
         self.pixels.push((x, y));
         self.mass += u64::from(shade);
-        for ([first, last], place) in self.bounds.iter_mut().zip([x, y]) {
-            (*first, *last) = (place.min(*first), place.max(*last));
+        for ([first, last], at) in self.bounds.iter_mut().zip([x, y]) {
+            (*first, *last) = (at.min(*first), at.max(*last));
         }
     }
 
