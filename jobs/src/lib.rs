@@ -13,5 +13,5 @@ pub use inputs::{DATA_FILE_BYTES, InputFile, Inputs, decode_data, sha256};
 pub use memory::{MemoryNeeds, check_fits};
 pub use results::{CURVES, EPOCHS, MODEL, RECIPE, RESULTS};
 pub use selection::{LATEST, Selection};
-pub use submission::{Member, Submission};
+pub use submission::{Submission, SubmittedJob};
 pub use ticket::{DesiredState, Settings, Spread, Ticket};

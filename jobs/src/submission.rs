@@ -19,14 +19,14 @@ pub struct Submission {
     /// A coordinator counts its submissions, so the latest has the highest.
     pub number: u64,
     /// In the order of the grid.
-    pub jobs: Vec<Member>,
+    pub jobs: Vec<SubmittedJob>,
     /// Whether it was migrated from release 0.2, and may have had more jobs than it lists.
     pub is_partial: bool,
 }
 
 /// One job of a submission.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
-pub struct Member {
+pub struct SubmittedJob {
     pub job: String,
     /// What sets it apart in its sweep, each as `KEY=VALUE`.
     pub settings: Vec<String>,
@@ -50,10 +50,10 @@ impl Submission {
             return Ok((Self::of_one(&tickets[0]), tickets));
         }
 
-        let mut jobs = Vec::<Member>::new();
+        let mut jobs = Vec::<SubmittedJob>::new();
         for (ticket, variant) in tickets.iter().zip(variants) {
             let settings = variant.settings.iter().map(|text| text.replace(char::is_control, " "));
-            let member = Member { job: ticket.id.clone(), settings: settings.collect() };
+            let member = SubmittedJob { job: ticket.id.clone(), settings: settings.collect() };
             if let Some(twin) = jobs.iter().find(|other| other.job == member.job) {
                 let [twin, own] = [twin, &member].map(|one| one.settings.join(" "));
                 bail!("{twin} and {own} are the same job");
@@ -64,11 +64,11 @@ impl Submission {
     }
 
     pub fn of_one(ticket: &Ticket) -> Self {
-        let jobs = vec![Member { job: ticket.id.clone(), settings: Vec::new() }];
+        let jobs = vec![SubmittedJob { job: ticket.id.clone(), settings: Vec::new() }];
         Self { id: ticket.id.clone(), number: ticket.submission, jobs, is_partial: false }
     }
 
-    pub fn sweep_id(jobs: &[Member]) -> String {
+    pub fn sweep_id(jobs: &[SubmittedJob]) -> String {
         let ids: String = jobs.iter().map(|member| &*member.job).collect();
         sha256(ids)[..12].to_owned()
     }

@@ -9,7 +9,7 @@ use lockstep_common::{Dataset, Kernels};
 use lockstep_coordinator::core::{Time, WorkerId};
 use lockstep_proto::wire::{self, report};
 use lockstep_proto::{Offer, Payload};
-use lockstep_worker::core::task::{Computer, Piece, REPORTS_QUEUED, Report, Task};
+use lockstep_worker::core::task::{Computed, Computer, REPORTS_QUEUED, Report, Task};
 use lockstep_worker::core::worker::{Action, Command, Worker};
 
 use crate::timeline::{Happening, Timeline, Wake, millis};
@@ -47,7 +47,7 @@ pub struct Process {
     commands: VecDeque<Command>,
     is_idle: bool,
     /// The piece that is being computed, and the time that it takes.
-    piece: Option<(Piece, Duration)>,
+    piece: Option<(Computed, Duration)>,
     /// When each queued report is taken by the link, and when the last tensor has gone out.
     queued: VecDeque<Time>,
     sending_until: Time,

@@ -18,17 +18,26 @@ pub enum Layer {
 impl Layer {
     /// The name and shape of each of its tensors, as PyTorch has them.
     pub(crate) fn parameter_shapes(&self) -> Vec<(&'static str, Vec<usize>)> {
-        if let Self::Dense(dense) = self { dense.parameter_shapes() } else { Vec::new() }
+        match self {
+            Self::Dense(dense) => dense.parameter_shapes(),
+            Self::Activation(_) | Self::Dropout(_) => Vec::new(),
+        }
     }
 
     /// Where its parameters lie, if it has any.
     pub(crate) fn packing(&self) -> Option<&Packing> {
-        if let Self::Dense(dense) = self { Some(&dense.packing) } else { None }
+        match self {
+            Self::Dense(dense) => Some(&dense.packing),
+            Self::Activation(_) | Self::Dropout(_) => None,
+        }
     }
 
     /// The width of the matrix that it writes, unless it works in place.
     pub(crate) fn output_width(&self) -> Option<usize> {
-        if let Self::Dense(dense) = self { Some(dense.packing.outputs) } else { None }
+        match self {
+            Self::Dense(dense) => Some(dense.packing.outputs),
+            Self::Activation(_) | Self::Dropout(_) => None,
+        }
     }
 
     pub(crate) fn forward(&self, kernels: Kernels, parameters: &[Line], blocks: &mut [Block]) {

@@ -11,7 +11,7 @@ use anyhow::Result;
 use itertools::Itertools;
 use lockstep_common::natural_order;
 use lockstep_files as files;
-use lockstep_jobs::{Member, Submission, Ticket};
+use lockstep_jobs::{Submission, SubmittedJob, Ticket};
 use serde::Deserialize;
 use tracing::warn;
 
@@ -83,20 +83,20 @@ fn submissions(old: &[TicketV1]) -> Vec<Submission> {
 fn sweep(id: &str, old: &[TicketV1]) -> Submission {
     let member = |job: &TicketV1| {
         let point = job.sweeps.iter().find(|point| point.sweep == id)?;
-        Some(Member { job: job.ticket.id.clone(), settings: point.settings.clone() })
+        Some(SubmittedJob { job: job.ticket.id.clone(), settings: point.settings.clone() })
     };
     let known: Vec<_> = old.iter().filter_map(|job| Some((job, member(job)?))).collect();
     let (placed, moved): (Vec<_>, Vec<_>) =
         known.iter().partition(|(job, _)| job.submitted_as == id);
     let has_forgotten =
         |job: &&TicketV1| job.sweeps.len() == SWEEPS_IN_A_TICKET && member(job).is_none();
-    let (example, Member { settings, .. }) = &known[0];
+    let (example, SubmittedJob { settings, .. }) = &known[0];
     let lookalikes = old.iter().filter(has_forgotten);
     let lookalikes = lookalikes.filter_map(|job| lookalike(&job.ticket, &example.ticket, settings));
     let unplaced: Vec<_> = moved.iter().map(|(_, job)| job.clone()).chain(lookalikes).collect();
 
-    let with_placed = |unplaced: Vec<&Member>| {
-        let mut jobs: Vec<Member> = unplaced.into_iter().cloned().collect();
+    let with_placed = |unplaced: Vec<&SubmittedJob>| {
+        let mut jobs: Vec<SubmittedJob> = unplaced.into_iter().cloned().collect();
         for (job, member) in &placed {
             jobs.insert(job.ticket.place.min(jobs.len()), member.clone());
         }
@@ -129,7 +129,7 @@ fn sweep(id: &str, old: &[TicketV1]) -> Submission {
 }
 
 /// The job as a member of a sweep, if it differs from `member` only in the keys of `settings`.
-fn lookalike(job: &Ticket, member: &Ticket, settings: &[String]) -> Option<Member> {
+fn lookalike(job: &Ticket, member: &Ticket, settings: &[String]) -> Option<SubmittedJob> {
     fn entries(ticket: &Ticket) -> impl Iterator<Item = (&str, &str)> {
         ticket.recipe.lines().filter_map(|line| line.split_once(" = "))
     }
@@ -143,16 +143,18 @@ fn lookalike(job: &Ticket, member: &Ticket, settings: &[String]) -> Option<Membe
         Some(format!("{key}={}", value.replace([' ', '"'], "")))
     };
     let settings = keys.iter().map(setting).collect::<Option<_>>()?;
-    is_alike.then(|| Member { job: job.id.clone(), settings })
+    is_alike.then(|| SubmittedJob { job: job.id.clone(), settings })
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    fn members(seeds: &[u32]) -> Vec<Member> {
-        let member =
-            |seed| Member { job: format!("{seed:012}"), settings: vec![format!("seed={seed}")] };
+    fn members(seeds: &[u32]) -> Vec<SubmittedJob> {
+        let member = |seed| SubmittedJob {
+            job: format!("{seed:012}"),
+            settings: vec![format!("seed={seed}")],
+        };
         seeds.iter().map(member).collect()
     }
 
@@ -160,7 +162,8 @@ mod tests {
     fn submit(old: &mut Vec<TicketV1>, seeds: &[u32], count: usize) {
         let id = Submission::sweep_id(&members(seeds));
         let submission = old.last().map_or(1, |job| job.ticket.submission + 1);
-        for (place, Member { job, settings }) in members(seeds).into_iter().enumerate().take(count)
+        for (place, SubmittedJob { job, settings }) in
+            members(seeds).into_iter().enumerate().take(count)
         {
             let before = old.iter().position(|old| old.ticket.id == job).map(|at| old.remove(at));
             let mut sweeps = before.map(|job| job.sweeps).unwrap_or_default();

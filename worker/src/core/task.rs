@@ -33,10 +33,10 @@ pub struct Task {
     /// The shards that it needs, until the trainer has taken them.
     pub(super) shards: Option<BTreeMap<u32, Arc<Dataset>>>,
     pub(super) outbox: Outbox,
-    pub(super) work: Work,
+    pub(super) kind: TaskKind,
 }
 
-pub(super) enum Work {
+pub(super) enum TaskKind {
     Sums { step: u64, nodes: VecDeque<Node>, parameters: Tensor },
     Lease(Lease),
 }
@@ -52,7 +52,7 @@ pub(super) struct Lease {
 }
 
 /// The result of one piece of a task.
-pub enum Piece {
+pub enum Computed {
     Sum { node: Node, loss: f64, values: Payload },
     Round(Result<(), Diverged>),
 }
@@ -73,14 +73,14 @@ impl Computer {
     }
 
     /// Computes a task's next piece, on the current rayon pool. [`Task::report`] must follow.
-    pub fn compute(&mut self, task: &mut Task) -> Piece {
+    pub fn compute(&mut self, task: &mut Task) -> Computed {
         let JobInfo { id, plan, .. } = &*task.job;
         self.trainer.take_if(|(job, _)| job != id);
         let new = || (id.clone(), Trainer::new(plan.clone(), self.kernels));
         let (_, trainer) = self.trainer.get_or_insert_with(new);
         task.shards.take().into_iter().for_each(|shards| trainer.hold(shards));
-        match &mut task.work {
-            Work::Sums { step, nodes, parameters } => {
+        match &mut task.kind {
+            TaskKind::Sums { step, nodes, parameters } => {
                 let (node, mut loss) = (nodes.pop_front().expect("the task is not over"), 0.0);
                 let values = task.outbox.fill(parameters.len(), |values| {
                     loss = trainer.sum(parameters, *step, node, values);
@@ -89,10 +89,10 @@ impl Computer {
                 if nodes.is_empty() {
                     *parameters = Tensor::default();
                 }
-                Piece::Sum { node, loss, values }
+                Computed::Sum { node, loss, values }
             }
-            Work::Lease(lease) if lease.is_over(plan) => Piece::Round(Ok(())),
-            Work::Lease(lease) => Piece::Round(trainer.step(&mut lease.state)),
+            TaskKind::Lease(lease) if lease.is_over(plan) => Computed::Round(Ok(())),
+            TaskKind::Lease(lease) => Computed::Round(trainer.step(&mut lease.state)),
         }
     }
 }
@@ -101,10 +101,12 @@ impl Task {
     /// How many samples its next piece has.
     pub fn next_samples(&self) -> usize {
         let plan = &self.job.plan;
-        match &self.work {
-            Work::Sums { step, nodes, .. } => plan.round_samples(*step, nodes[0]),
-            Work::Lease(lease) if lease.is_over(plan) => 0,
-            Work::Lease(lease) => plan.round_samples(lease.state.step, Node::root(plan.shards())),
+        match &self.kind {
+            TaskKind::Sums { step, nodes, .. } => plan.round_samples(*step, nodes[0]),
+            TaskKind::Lease(lease) if lease.is_over(plan) => 0,
+            TaskKind::Lease(lease) => {
+                plan.round_samples(lease.state.step, Node::root(plan.shards()))
+            }
         }
     }
 
@@ -112,22 +114,22 @@ impl Task {
     /// `is_link_busy` says that an earlier report is still waiting to be sent.
     pub fn report(
         &mut self,
-        piece: Piece,
+        piece: Computed,
         time: Duration,
         is_link_busy: bool,
     ) -> (Vec<Report>, bool) {
         let assignment = self.assignment;
-        match (piece, &mut self.work) {
-            (Piece::Sum { node, loss, values }, Work::Sums { step, nodes, .. }) => {
+        match (piece, &mut self.kind) {
+            (Computed::Sum { node, loss, values }, TaskKind::Sums { step, nodes, .. }) => {
                 let (node, compute_nanos) = (Some(node.into()), time.as_nanos() as u64);
                 let sum = wire::Sum { assignment, step: *step, node, loss, compute_nanos };
                 (vec![(report::Kind::Sum(sum), values)], nodes.is_empty())
             }
-            (Piece::Round(Err(Diverged { step })), _) => {
+            (Computed::Round(Err(Diverged { step })), _) => {
                 let diverged = wire::Diverged { assignment, step };
                 (vec![(report::Kind::Diverged(diverged), Payload::None)], true)
             }
-            (Piece::Round(Ok(())), Work::Lease(lease)) => {
+            (Computed::Round(Ok(())), TaskKind::Lease(lease)) => {
                 lease.report(assignment, &self.job.plan, &self.outbox, time, is_link_busy)
             }
             _ => unreachable!("a task reports only its own pieces"),

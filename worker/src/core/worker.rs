@@ -9,7 +9,7 @@ use lockstep_common::{Dataset, Tensor};
 use lockstep_proto::wire::{self, order, report};
 use lockstep_proto::{Inbox, Outbox};
 
-use super::task::{JobInfo, Lease, Task, Work};
+use super::task::{JobInfo, Lease, Task, TaskKind};
 
 /// Its shards outlive a connection, so a coordinator that restarts need not send them again.
 #[derive(Default)]
@@ -163,8 +163,8 @@ impl Worker {
         let nodes = nodes.filter(|nodes| !nodes.is_empty()).context("an order names no subtree")?;
         let (expected, found) = (job.plan.network.lines(), parameters.len());
         ensure!(found == expected, "expected parameters of {expected} lines, found {found}");
-        let work = Work::Sums { step: order.step, nodes: nodes.into(), parameters };
-        self.start(order.assignment, job, work)
+        let kind = TaskKind::Sums { step: order.step, nodes: nodes.into(), parameters };
+        self.start(order.assignment, job, kind)
     }
 
     fn start_lease(&mut self, order: wire::Lease, values: Tensor) -> Result<Action> {
@@ -172,18 +172,18 @@ impl Worker {
         let state = order.totals.unwrap_or_default().with_values(values, &job.plan)?;
         let until_step = Arc::new(AtomicU64::new(order.until_step));
         self.connection.lease = Some((order.assignment, until_step.clone()));
-        self.start(order.assignment, job, Work::Lease(Lease::new(state, until_step)))
+        self.start(order.assignment, job, TaskKind::Lease(Lease::new(state, until_step)))
     }
 
-    fn start(&self, assignment: u64, job: Arc<JobInfo>, work: Work) -> Result<Action> {
-        let needed: Vec<u32> = match &work {
-            Work::Sums { nodes, .. } => nodes.iter().flat_map(|node| node.shards()).collect(),
-            Work::Lease(_) => (0..job.plan.shards()).collect(),
+    fn start(&self, assignment: u64, job: Arc<JobInfo>, kind: TaskKind) -> Result<Action> {
+        let needed: Vec<u32> = match &kind {
+            TaskKind::Sums { nodes, .. } => nodes.iter().flat_map(|node| node.shards()).collect(),
+            TaskKind::Lease(_) => (0..job.plan.shards()).collect(),
         };
         let held = |shard| Some((shard, self.shards.get(&shard)?.clone()));
         let shards: Option<_> = needed.into_iter().map(held).collect();
         ensure!(shards.is_some(), "an order names a shard that is not held");
-        let task = Task { assignment, job, shards, outbox: self.connection.outbox.clone(), work };
+        let task = Task { assignment, job, shards, outbox: self.connection.outbox.clone(), kind };
         Ok(Action::Queue(Command::Compute(task.into())))
     }
 
