@@ -109,7 +109,8 @@ fn checkpoints_outlast_a_stop_damage_and_a_disk_that_fails() {
             .filter_map(|name| name.strip_prefix("step-")?.parse().ok())
             .collect()
     };
-    wait_for("a checkpoint", || saved_steps().pop());
+    // The first is known to be saved only once the second has begun.
+    wait_for("two checkpoints", || saved_steps().get(1).copied());
 
     // Root may write anywhere, so a file takes the folder's place instead.
     coordinator.signal(Signal::SIGSTOP);
