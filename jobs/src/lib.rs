@@ -5,6 +5,7 @@ mod inputs;
 mod memory;
 mod results;
 mod selection;
+mod spread;
 mod submission;
 mod ticket;
 
@@ -13,5 +14,6 @@ pub use inputs::{DATA_FILE_BYTES, InputFile, Inputs, decode_data, sha256};
 pub use memory::{MemoryNeeds, check_fits};
 pub use results::{CURVES, EPOCHS, MODEL, RECIPE, RESULTS};
 pub use selection::{LATEST, Selection};
+pub use spread::Spread;
 pub use submission::{Submission, SubmittedJob};
-pub use ticket::{DesiredState, Settings, Spread, Ticket};
+pub use ticket::{DesiredState, Settings, Ticket};

@@ -6,6 +6,8 @@ use anyhow::{Result, ensure};
 use lockstep_common::{Job, Line};
 use serde::{Deserialize, Serialize};
 
+use crate::spread::Spread;
+
 /// In bytes.
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
 pub struct MemoryNeeds {
@@ -20,15 +22,14 @@ pub struct MemoryNeeds {
 }
 
 impl MemoryNeeds {
-    /// `is_always_split` says that no worker is given whole steps, unless there is only one shard.
-    pub fn of(job: &Job, is_always_split: bool) -> Self {
+    pub fn of(job: &Job, spread: Spread) -> Self {
         let plan = &job.plan;
         let lines = [plan.network.lines(), plan.state_lines(), plan.optimizer_lines()];
         let [model, state, optimizer] = lines.map(|lines| (lines * Line::BYTES) as u64);
         let held_out = job.validation.as_ref().map_or(0, |set| set.len());
         let samples = plan.samples + held_out + job.test.len();
         // A worker that only computes gradients keeps no moments.
-        let only_sums = is_always_split && plan.shards() > 1 && !plan.has_local_steps();
+        let only_sums = !spread.may_lease(plan) && !plan.has_local_steps();
         let tensors = if only_sums { 4 * model } else { 3 * optimizer + 3 * model };
         Self {
             // Four states: the current one, a lease's next, one being evaluated, one being saved.

@@ -9,7 +9,8 @@ use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
 
 use crate::inputs::{Inputs, sha256};
-use crate::ticket::{Settings, Spread, Ticket};
+use crate::spread::Spread;
+use crate::ticket::{Settings, Ticket};
 
 /// One job that was submitted by itself, or a sweep. A job may be in several.
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -101,7 +102,7 @@ fn check_variant(
         "a sweep is ranked by validation accuracy, and `validation` holds out no sample"
     );
     let settings = Settings {
-        spread: if request.spread_all { Spread::All } else { Spread::Auto },
+        spread: Spread::of_request(request),
         eval_every: NonZeroU64::new(request.eval_every),
         ..Settings::default()
     };

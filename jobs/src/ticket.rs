@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::inputs::Inputs;
 use crate::memory::MemoryNeeds;
+use crate::spread::Spread;
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Ticket {
@@ -59,17 +60,6 @@ pub struct Settings {
     pub eval_every: Option<NonZeroU64>,
 }
 
-/// Which of a job's workers get shards.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Spread {
-    /// As many as make a step fastest.
-    #[default]
-    Auto,
-    /// All of them, up to the number of shards.
-    All,
-}
-
 impl Ticket {
     /// The caller fills in `name`, `data` and `start`.
     pub fn new(job: &Job, settings: Settings) -> Self {
@@ -79,7 +69,7 @@ impl Ticket {
             steps: job.plan.steps(),
             steps_per_epoch: job.plan.steps_per_epoch(),
             settings,
-            memory: MemoryNeeds::of(job, settings.spread == Spread::All),
+            memory: MemoryNeeds::of(job, settings.spread),
             ..Self::default()
         }
     }

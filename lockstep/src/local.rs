@@ -109,11 +109,11 @@ impl ClusterSize {
         threads: Option<usize>,
         memory_bytes: u64,
     ) -> Result<Self> {
-        let (cores, jobs) = (cores(), tickets.len());
+        let (cores, jobs, spread) = (cores(), tickets.len(), tickets[0].settings.spread);
         // Under `auto` one worker may do all of a job, so the cores are divided between the jobs.
-        let max_busy = match tickets[0].settings.spread {
+        let max_busy = match spread {
             Spread::Auto => jobs,
-            Spread::All => jobs * plan.shards() as usize,
+            Spread::All | Spread::UpTo(_) => jobs * spread.max_workers(plan),
         };
         let largest = |need: &dyn Fn(&Ticket) -> u64| tickets.iter().map(need).max().unwrap_or(0);
         let size = |workers: usize| {
@@ -125,7 +125,11 @@ impl ClusterSize {
             let threads = threads.unwrap_or((cores / busy).max(1));
             Ok(Self { workers, threads, coordinator_bytes: memory_bytes - at_workers })
         };
-        let max_useful = if jobs == 1 && coordinator::is_worth_splitting(plan) { 2 } else { jobs };
+        let max_useful = match spread {
+            Spread::UpTo(_) => max_busy,
+            _ if jobs == 1 && coordinator::is_worth_splitting(plan) => 2,
+            _ => jobs,
+        };
         let max_that_fit = (1..=max_useful.min(cores)).rfind(|&workers| size(workers).is_ok());
         size(workers.or(max_that_fit).unwrap_or(1))
     }

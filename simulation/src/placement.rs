@@ -80,6 +80,18 @@ fn a_lease_moves_to_the_worker_that_stands_by() {
 }
 
 #[test]
+fn a_number_limits_the_team_and_another_worker_fills_a_gap() {
+    let mut world = cluster("2".parse().unwrap(), &[USUAL; 4]);
+    assert_eq!(shares(&world), [8, 8, 0, 0]);
+    assert_eq!(world.status().workers[3].reason, "the job was given --spread 2");
+    world.kill(0);
+    assert!(stall(&mut world) < millis(70));
+    assert_eq!(shares(&world), [8, 8, 0, 0]);
+    assert_eq!(states(&world), ["working", "working", "idle", "lost"]);
+    assert_eq!(shares(&cluster("99".parse().unwrap(), &[USUAL; 2])), [8, 8]);
+}
+
+#[test]
 fn a_slow_worker_gets_fewer_shards() {
     assert_eq!(shares(&cluster(Spread::All, &[USUAL, 3 * USUAL])), [12, 4]);
     let mut world = cluster(Spread::All, &[USUAL, 100 * USUAL]);

@@ -133,7 +133,7 @@ impl Coordinator {
             ticket = Some(own);
         }
         let settings = Settings {
-            spread: self.job.spread(),
+            spread: self.job.spread,
             min_workers: self.min_workers,
             workers_overlap: false,
             eval_every: self.job.eval_every,

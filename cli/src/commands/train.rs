@@ -35,11 +35,11 @@ pub struct Train {
     #[command(flatten)]
     sweep: SweepFlags,
 
-    /// [default: 2, or 1 where a step is too small to gain from splitting; for a sweep, one per core]
+    /// [default: 2, or 1 where a step is too small to gain from splitting; for a sweep or under `--spread N`, up to one per core]
     #[arg(long, value_name = "N", value_parser = flags::count(limits::WORKERS))]
     workers: Option<usize>,
 
-    /// For each worker [default: every core, or for a sweep and under `--spread all` an equal part of them]
+    /// For each worker [default: every core, or for a sweep and under `--spread all` or N an equal part of them]
     #[arg(long, value_name = "T", value_parser = flags::count(limits::THREADS))]
     threads: Option<usize>,
 

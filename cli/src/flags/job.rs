@@ -4,7 +4,7 @@ use std::num::NonZeroU64;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use clap::{Args, ValueEnum};
+use clap::Args;
 use itertools::Itertools;
 use lockstep::{client::JobRequest, datasets, grid};
 use lockstep_common::{Recipe, Shape, limits, recipe::BUILT_IN};
@@ -19,9 +19,9 @@ pub struct JobFlags {
     #[command(flatten)]
     definition: JobDefinition,
 
-    /// Which workers get shards
-    #[arg(long, env = "LOCKSTEP_SPREAD", default_value = "auto")]
-    spread: SpreadChoice,
+    /// How many workers get shards: as many as make a step fastest, all of them, or up to N
+    #[arg(long, env = "LOCKSTEP_SPREAD", value_name = "auto|all|N", default_value = "auto")]
+    pub spread: Spread,
 
     /// Also score the training and the test set every N steps, for a learning curve
     #[arg(long, value_name = "N")]
@@ -66,14 +66,6 @@ pub struct SweepFlags {
     pub axes: Vec<String>,
 }
 
-#[derive(Clone, Copy, ValueEnum)]
-enum SpreadChoice {
-    /// As many as make a step fastest, by measurement
-    Auto,
-    /// All of them, up to the number of shards
-    All,
-}
-
 impl SweepFlags {
     pub fn is_sweep(&self) -> bool {
         !self.axes.is_empty()
@@ -81,13 +73,6 @@ impl SweepFlags {
 }
 
 impl JobFlags {
-    pub fn spread(&self) -> Spread {
-        match self.spread {
-            SpreadChoice::Auto => Spread::Auto,
-            SpreadChoice::All => Spread::All,
-        }
-    }
-
     /// Whether any flag says what to train.
     pub fn names_a_job(&self) -> bool {
         self.definition != JobDefinition::default()
@@ -127,14 +112,14 @@ impl JobFlags {
             }
             wire::Variant { recipe: recipe.to_toml(), settings }
         });
-        let submission = wire::Submission {
+        let mut submission = wire::Submission {
             name: job_name(name),
             variants: variants.collect(),
-            spread_all: self.spread() == Spread::All,
             eval_every: self.eval_every.map_or(0, NonZeroU64::get),
             fresh: self.fresh,
             ..wire::Submission::default()
         };
+        self.spread.write_to(&mut submission);
         let inputs = Inputs { data: loaded.into(), start };
         let paths = [Some(name.into()), data, test_data.clone(), from.clone()];
         Ok((JobRequest { submission, inputs, start_file }, paths.into_iter().flatten().collect()))

@@ -103,6 +103,7 @@ fn bad_input_gets_its_cause_named() {
         ("train --wrokers 2", "--workers"),
         ("train --workers 0", "--workers"),
         ("train --spread some", "auto, all"),
+        ("train --spread 0", "from 1 to 1024"),
         ("train --data nowhere", "nowhere"),
         ("train --data shm", "has no train images"),
         ("train --test-data data", "the test images are 5 x 7"),

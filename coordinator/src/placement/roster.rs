@@ -71,10 +71,10 @@ impl Roster {
 
     /// How many workers could make the job's steps faster, or let it start.
     pub fn max_useful_workers(&self) -> usize {
-        let plan = &self.job.plan;
-        let splits = self.settings.spread == Spread::All || is_worth_splitting(plan);
+        let (plan, spread) = (&self.job.plan, self.settings.spread);
+        let splits = spread != Spread::Auto || is_worth_splitting(plan);
         let to_start = if self.has_min_workers { 1 } else { self.settings.min_workers };
-        to_start.max(if splits { plan.shards() as usize } else { 1 })
+        to_start.max(if splits { spread.max_workers(plan) } else { 1 })
     }
 
     pub fn least_needed_worker(&self) -> Option<WorkerId> {
@@ -128,7 +128,7 @@ impl Roster {
 
     /// The worker to give a lease to, if it owns every shard and the job need not split its steps.
     pub fn lone_owner(&self, owners: &[WorkerId]) -> Option<WorkerId> {
-        let may_lease = self.settings.spread == Spread::Auto || owners.len() == 1;
+        let may_lease = self.settings.spread.may_lease(&self.job.plan);
         Some(owners[0]).filter(|id| may_lease && owners.iter().all(|owner| owner == id))
     }
 

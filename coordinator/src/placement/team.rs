@@ -33,6 +33,7 @@ const LONG_WAIT: Duration = Duration::from_secs(30);
 pub(super) struct Team {
     /// Without trials, the team keeps the size that it starts with.
     runs_trials: bool,
+    spread: Spread,
     shards: usize,
     round_samples: f64,
     /// The team is the first `size` of these that are usable.
@@ -65,14 +66,15 @@ pub fn is_worth_splitting(plan: &Plan) -> bool {
 
 impl Team {
     pub fn new(settings: &Settings, plan: &Plan) -> Self {
-        let runs_trials = settings.spread == Spread::Auto && !settings.workers_overlap;
+        let spread = settings.spread;
+        let runs_trials = spread == Spread::Auto && !settings.workers_overlap;
         let (shards, round_samples) = (plan.shards() as usize, plan.most_round_samples() as f64);
-        let size = match settings.spread {
+        let size = match spread {
             Spread::Auto if runs_trials && is_worth_splitting(plan) => 2,
             Spread::Auto => 1,
-            Spread::All => shards,
+            Spread::All | Spread::UpTo(_) => spread.max_workers(plan),
         };
-        Self { runs_trials, shards, round_samples, size, ..Self::default() }
+        Self { runs_trials, spread, shards, round_samples, size, ..Self::default() }
     }
 
     pub fn admit(&mut self, now: Time, id: WorkerId) {
@@ -103,9 +105,10 @@ impl Team {
     }
 
     pub fn reason_for_idle_worker(&self) -> String {
-        match self.size == self.shards {
-            true => format!("the job has only {} shard(s)", self.shards),
-            false => format!("more than {} worker(s) would not make a step faster", self.size),
+        match self.spread {
+            _ if self.size == self.shards => format!("the job has only {} shard(s)", self.shards),
+            Spread::UpTo(workers) => format!("the job was given --spread {workers}"),
+            _ => format!("more than {} worker(s) would not make a step faster", self.size),
         }
     }
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
 use lockstep_common::{Diverged, Job, State, Sum, Tensor};
-use lockstep_jobs::{Epoch, MemoryNeeds, Scores, Spread, Ticket};
+use lockstep_jobs::{Epoch, MemoryNeeds, Scores, Ticket};
 use lockstep_proto::wire::{self, report};
 use lockstep_proto::{JobState, WorkerState};
 
@@ -61,7 +61,7 @@ impl JobRun {
     pub fn new(now: Time, id: RunId, job: Arc<Job>, ticket: &Ticket, from: Checkpoint) -> Self {
         Self {
             id,
-            memory: MemoryNeeds::of(&job, ticket.settings.spread == Spread::All),
+            memory: MemoryNeeds::of(&job, ticket.settings.spread),
             work: Work::Idle,
             roster: Roster::new(job.clone(), ticket, from.state.step > 0),
             evaluator: Evaluator::new(ticket.settings.eval_every, from.history),

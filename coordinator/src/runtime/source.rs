@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use anyhow::{Result, ensure};
 use lockstep_common::Job;
-use lockstep_jobs::{Inputs, MemoryNeeds, Spread, Ticket, check_fits};
+use lockstep_jobs::{Inputs, MemoryNeeds, Ticket, check_fits};
 
 use crate::record::Checkpoint;
 use crate::store::job::JobFolder;
@@ -46,7 +46,7 @@ impl JobSource {
         };
         let job = Arc::new(ticket.job(&inputs)?);
         // A ticket that was migrated from version 1 does not know its needs.
-        check(MemoryNeeds::of(&job, ticket.settings.spread == Spread::All))?;
+        check(MemoryNeeds::of(&job, ticket.settings.spread))?;
         let checkpoint = folder.resume(&job)?;
         Ok((OpenJob { job, folder, _inputs: inputs }, checkpoint))
     }
