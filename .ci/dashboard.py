@@ -148,6 +148,9 @@ def watch_a_job(cluster, browser):
     browser.shoot("running")
     cluster.run(f"cancel {job}")
     browser.says("#headline", "cancelled")
+    browser.says("#usage", "transfer")
+    first_epoch = [cell.text for cell in browser.all("#usage tbody tr:last-child td")]
+    assert first_epoch[:2] == ["1", "1"] and first_epoch[-1].endswith(" MiB"), first_epoch
 
 
 def compare_a_sweep(cluster, browser):

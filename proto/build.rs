@@ -4,6 +4,18 @@ use std::path::PathBuf;
 
 use prost::Message;
 
+/// The messages that are also served or stored as JSON.
+const JSON_MESSAGES: &[&str] = &[
+    "Status",
+    "JobStatus",
+    "StepSeconds",
+    "WorkerStatus",
+    "WorkerEvent",
+    "SweepPoint",
+    "Epoch",
+    "Usage",
+];
+
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo::rerun-if-changed=lockstep.proto");
     let descriptors = protox::compile(["lockstep.proto"], ["."])?;
@@ -11,11 +23,10 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     std::fs::write(out.join("descriptors.bin"), descriptors.encode_to_vec())?;
 
     let mut builder = tonic_prost_build::configure().bytes(".");
-    for message in
-        ["Status", "JobStatus", "StepSeconds", "WorkerStatus", "WorkerEvent", "SweepPoint", "Epoch"]
-    {
+    for message in JSON_MESSAGES {
         let derive = "#[derive(serde::Serialize, serde::Deserialize)]";
         builder = builder.message_attribute(format!(".lockstep.v1.{message}"), derive);
     }
+    builder = builder.field_attribute(".lockstep.v1.Epoch.usage", "#[serde(flatten)]");
     Ok(builder.compile_fds(descriptors)?)
 }

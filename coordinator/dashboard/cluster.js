@@ -1,12 +1,10 @@
 // The tables: workers and their shards, a step's time, joins and losses, and all the jobs.
 
-import { chip, count, duration, element, percent, plural, precise, show, table, title } from "./view.js";
+import { TIME_PARTS, timeBar, timeLegend } from "./usage.js";
+import { cell, chip, count, duration, element, figure, percent, plural, precise, show, sum, table, title } from "./view.js";
 
-const STEP_PARTS = ["compute", "transfer", "update", "waiting"];
 const EVENTS_SHOWN = 20;
 
-const cell = (...children) => element("td", {}, ...children);
-const figure = (text) => element("td", { class: "figure" }, text);
 const emptyNote = (text) => element("p", { class: "muted" }, text);
 
 export function showSummary({ jobs, workers }) {
@@ -33,16 +31,12 @@ export function showWorkers({ workers }) {
 
 export function showStep(job) {
   if (!job?.step_seconds) return show("step");
-  const seconds = STEP_PARTS.map((part) => job.step_seconds[part]);
-  const sum = (values) => values.reduce((total, value) => total + value, 0);
-  const share = (value) => `${(100 * value) / sum(seconds)}%`;
+  const seconds = TIME_PARTS.map((part) => job.step_seconds[part]);
   const millis = (value) => `${(1000 * value).toFixed(2)} ms`;
   show("step",
     element("h3", {}, "Where a step's time goes ", element("small", {}, `${millis(sum(seconds))} in all`)),
-    element("svg", { class: "bar", width: "100%", height: 14 }, seconds.map((value, part) =>
-      element("rect", { class: `colour-${part}`, x: share(sum(seconds.slice(0, part))), width: share(value), height: 14 }))),
-    element("div", { class: "legend" }, seconds.map((value, part) =>
-      element("span", { class: `key colour-${part}` }, `${STEP_PARTS[part]} ${millis(value)}`))),
+    timeBar(seconds),
+    timeLegend(seconds, millis),
   );
 }
 

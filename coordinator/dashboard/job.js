@@ -2,6 +2,7 @@
 
 import { json } from "./api.js";
 import { drawChart } from "./chart.js";
+import { showUsage } from "./usage.js";
 import { chip, count, duration, element, percent, precise, show, title } from "./view.js";
 
 const EPOCHS_KEPT = 1000;
@@ -61,6 +62,7 @@ export function showJob(jobs, events) {
     has("joined", "returned") && key("mark joined", "a worker joined"),
     has("lost", "left") && key("mark lost", "a worker was lost, or left"),
   );
+  showUsage(epochsOf(job));
 }
 
 function headline(job) {

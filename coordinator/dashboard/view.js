@@ -25,6 +25,8 @@ export function table(header, rows) {
   return element("table", {}, element("thead", {}, element("tr", {}, cells)), element("tbody", {}, rows));
 }
 
+export const cell = (...children) => element("td", {}, ...children);
+export const figure = (text) => element("td", { class: "figure" }, text);
 export const chip = (state) => element("span", { class: `chip ${state}` }, state);
 
 // A canvas with an image as the coordinator sends it. `colour` turns a grey value into RGB.
@@ -44,6 +46,14 @@ export const percent = (share) => (share == null ? "–" : `${(100 * share).toFi
 export const precise = (value) => (value == null ? "–" : value.toPrecision(4));
 export const count = (value) => (value == null ? "–" : Math.round(value).toLocaleString("en"));
 export const plural = (number, noun) => `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
+
+export const sum = (values) => values.reduce((total, value) => total + value, 0);
+
+export function size(bytes) {
+  const units = ["B", "KiB", "MiB", "GiB", "TiB"];
+  const power = Math.max(units.findLastIndex((_, index) => bytes >= 1024 ** index), 0);
+  return `${(bytes / 1024 ** power).toFixed(power === 0 ? 0 : 2)} ${units[power]}`;
+}
 
 export function duration(seconds) {
   if (seconds == null) return "–";

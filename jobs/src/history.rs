@@ -22,6 +22,9 @@ pub struct Epoch {
     /// The `train_seconds` of all the epochs up to this one, or 0 if release 0.2 wrote it.
     #[serde(default)]
     pub total_seconds: f64,
+    /// `None` if release 0.2 wrote it.
+    #[serde(flatten)]
+    pub usage: Option<wire::Usage>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -55,6 +58,7 @@ impl From<&Epoch> for wire::Epoch {
             train_seconds: from.train_seconds,
             longest_stall_seconds: from.longest_stall_seconds,
             total_seconds: from.total_seconds,
+            usage: from.usage,
         }
     }
 }
@@ -71,6 +75,7 @@ impl From<wire::Epoch> for Epoch {
             train_seconds: from.train_seconds,
             longest_stall_seconds: from.longest_stall_seconds,
             total_seconds: from.total_seconds,
+            usage: from.usage,
         }
     }
 }

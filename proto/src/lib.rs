@@ -4,6 +4,7 @@ mod address;
 mod convert;
 mod states;
 mod text;
+mod usage;
 pub mod wire;
 
 /// Who may call a coordinator, and how a caller knows that it is the right one.
@@ -28,3 +29,4 @@ pub use text::{describe, printable};
 pub use transport::framing::{CHUNK_BYTES, Inbox, MESSAGE_BYTES, Outbox, Payload, pieces};
 pub use transport::http2::{FRAME_BYTES, PING_INTERVAL, PING_TIMEOUT, WINDOW_BYTES};
 pub use transport::offer::{Offer, SHARED_MEMORY_FOLDER};
+pub use usage::TIME_PARTS;

@@ -92,6 +92,26 @@ fn a_number_limits_the_team_and_another_worker_fills_a_gap() {
 }
 
 #[test]
+fn an_epoch_counts_its_workers_and_every_tensor_that_travelled() {
+    // An epoch has 10 steps. A lease gets the state once, and sends it back at each epoch's end.
+    for (spread, expected) in [("4", [(4, 40, 40); 2]), ("1", [(1, 0, 1); 2])] {
+        let job = job("batch_size = 64\nshards = 16\nepochs = 20", 640);
+        let bytes = job.plan.network.bytes() as u64;
+        let mut world = World::new(job, spread.parse().unwrap(), 0);
+        (0..5).for_each(|_| _ = world.add(Process::new(USUAL)));
+        world.run_for(millis(60_000));
+        let history = &world.jobs[0].result.as_ref().unwrap().history;
+        let found = [&history[10], &history[11]].map(|epoch| {
+            let usage = epoch.usage.unwrap();
+            assert!(usage.compute_seconds > 0.9 * 0.64 / f64::from(usage.workers), "{usage:?}");
+            assert!((usage.parts().iter().sum::<f64>() - epoch.train_seconds).abs() < 1e-9);
+            (usage.workers, usage.bytes_sent / bytes, usage.bytes_received / bytes)
+        });
+        assert_eq!(found, expected, "{spread}");
+    }
+}
+
+#[test]
 fn a_slow_worker_gets_fewer_shards() {
     assert_eq!(shares(&cluster(Spread::All, &[USUAL, 3 * USUAL])), [12, 4]);
     let mut world = cluster(Spread::All, &[USUAL, 100 * USUAL]);

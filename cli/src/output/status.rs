@@ -6,8 +6,8 @@ use std::time::Duration;
 use console::{measure_text_width, truncate_str};
 use indicatif::{HumanCount, HumanDuration};
 use itertools::{Itertools, chain};
-use lockstep_proto::JobState;
 use lockstep_proto::wire::{self, JobStatus, StepSeconds, WorkerStatus};
+use lockstep_proto::{JobState, TIME_PARTS};
 
 use super::terminal::{self, one_line, percent};
 
@@ -160,9 +160,8 @@ fn job_lines(job: &JobStatus, columns: usize) -> Vec<String> {
     let JobStatus { id, state, reason, epoch, epochs, step, steps, .. } = job;
     let reason = if reason.is_empty() { String::new() } else { format!(" ({reason})") };
     let join = |parts: &[Option<String>]| parts.iter().flatten().join(", ");
-    let step_parts = |StepSeconds { compute, transfer, update, waiting }| {
-        let seconds = [compute, transfer, update, waiting];
-        let parts = zip(["compute", "transfer", "update", "waiting"], seconds);
+    let step_parts = |step: StepSeconds| {
+        let parts = zip(TIME_PARTS, step.parts());
         let mut parts = parts.map(|(name, seconds)| format!("{name} {:.2} ms", seconds * 1e3));
         format!("a step: {}", parts.join(", "))
     };

@@ -17,3 +17,4 @@ mod security;
 mod support;
 mod sweep;
 mod train;
+mod watching;

@@ -34,6 +34,8 @@ fn a_state_folder_opens_with_its_jobs_and_sweeps() {
         assert_eq!(site.status().unwrap()["latest"], PAUSED);
         let job = site.until_job_is(FINISHED, "done");
         assert!(job["fingerprint"] == FINGERPRINT && job["train_seconds"].as_f64() > Some(0.0));
+        let epoch = site.get(&format!("jobs/{FINISHED}/epochs")).unwrap()[0].take();
+        assert!(epoch["epoch"] == 1 && epoch["workers"].is_null(), "{epoch}");
         site.succeed(&format!("fetch {FINISHED} --out out"));
         assert_eq!(results.map(|name| site.bytes(&format!("out/{name}"))), stored);
         let table = |id| site.succeed(&format!("fetch {id} --only sweep.csv --out -"));
@@ -47,6 +49,8 @@ fn a_state_folder_opens_with_its_jobs_and_sweeps() {
     let _cluster = (site.idle_coordinator(), site.worker("only"));
     site.succeed("resume latest");
     assert_eq!(site.until_job_is(PAUSED, "done")["fingerprint"], "ef85069fe4603c81");
+    let rows = site.table(&format!("lockstep-state/jobs/{PAUSED}/epochs.csv"));
+    assert_eq!([&rows[0]["workers"], &rows.last().unwrap()["workers"]], ["", "1"]);
     assert_eq!(site.succeed(&format!("remove {}", SWEEPS[0])).matches("kept for").count(), 2);
 }
 

@@ -1,5 +1,6 @@
 //! Starts `lockstep` processes in a folder of their own, and watches them.
 
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::net::TcpListener;
 use std::path::{Path, PathBuf};
@@ -43,6 +44,12 @@ pub fn data() -> Data {
 /// The fingerprint of [`RECIPE`] with more epochs, trained in this process.
 pub fn undisturbed(epochs: u64) -> String {
     undisturbed_with(&[format!("epochs={epochs}")])
+}
+
+/// The size of [`RECIPE`]'s parameters as they travel. Its state is three times that.
+pub fn model_bytes() -> u64 {
+    let job = Job::new(Recipe::parse(RECIPE, &[]).unwrap(), data(), None).unwrap();
+    job.plan.network.bytes() as u64
 }
 
 pub fn undisturbed_with(settings: &[String]) -> String {
@@ -211,6 +218,14 @@ impl Site {
         std::fs::read_to_string(self.path(name)).unwrap()
     }
 
+    /// The rows of a CSV file without quotes, by the names in its header.
+    pub fn table(&self, name: &str) -> Vec<BTreeMap<String, String>> {
+        let text = self.read(name);
+        let mut lines = text.lines().map(|line| line.split(',').map(String::from));
+        let header = lines.next().unwrap();
+        lines.map(|cells| header.clone().zip(cells).collect()).collect()
+    }
+
     pub fn bytes(&self, name: &str) -> Vec<u8> {
         std::fs::read(self.path(name)).unwrap()
     }
@@ -221,8 +236,13 @@ impl Site {
     }
 
     pub fn status(&self) -> Option<Value> {
+        self.get("status")
+    }
+
+    /// The JSON at a path of the HTTP port.
+    pub fn get(&self, path: &str) -> Option<Value> {
         let agent: ureq::Agent = ureq::Agent::config_builder().proxy(None).build().into();
-        let mut response = agent.get(format!("http://{}/status", self.http)).call().ok()?;
+        let mut response = agent.get(format!("http://{}/{path}", self.http)).call().ok()?;
         serde_json::from_reader(response.body_mut().as_reader()).ok()
     }
 

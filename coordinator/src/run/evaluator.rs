@@ -75,6 +75,7 @@ impl Evaluator {
             train_seconds: times.total.as_secs_f64(),
             longest_stall_seconds: times.longest_stall.as_secs_f64(),
             total_seconds: 0.0,
+            usage: Some(times.usage),
         });
         let with_train = self.is_curve_point(plan, step);
         (epoch.is_some() || with_train).then(|| {

@@ -133,6 +133,8 @@ impl JobRun {
                 let (lease, order) = Lease::start(now, job, state, roster.worker(id), limit);
                 actions.push(order);
                 self.work = Work::Lease(lease);
+                let bytes = lease::state_bytes(&job.plan);
+                self.meter.get_or_insert(Meter::start(now)).count_bytes(bytes, 0);
             }
         }
         if !matches!(self.work, Work::Idle) {
@@ -170,6 +172,8 @@ impl JobRun {
             }
             report::Kind::Snapshot(snapshot) => {
                 let state = lease::receive_snapshot(now, plan, roster, id, snapshot, tensor)?;
+                let bytes = lease::state_bytes(plan);
+                self.meter.as_mut().expect("work was given out").count_bytes(0, bytes);
                 if has_lease && state.step != self.state.step {
                     self.adopt(now, state)?;
                 }

@@ -81,7 +81,7 @@ pub(super) fn receive_progress(
     ensure!(is_in_order, "a lease went from step {from} to step {to}");
     (assignment.step, assignment.since) = (to, now);
     let compute = Duration::from_nanos(progress.compute_nanos);
-    let advance = Advance { compute, ..Advance::between(plan, from, to) };
+    let advance = Advance { compute, workers: 1, ..Advance::between(plan, from, to) };
     roster.record_timing(id, Timing { compute, samples: advance.samples, ..Timing::default() });
     Ok(advance)
 }
@@ -106,6 +106,11 @@ pub(super) fn receive_snapshot(
     let tensors = plan.state_tensors() as u64;
     roster.record_timing(id, Timing { transfer, tensors, ..Timing::default() });
     Ok(state)
+}
+
+/// What travels when a lease starts, and with each of its snapshots.
+pub(super) fn state_bytes(plan: &Plan) -> u64 {
+    (plan.state_lines() * Line::BYTES) as u64
 }
 
 /// Between two reports, a lease computes at most one round and sends at most one state.

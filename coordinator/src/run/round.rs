@@ -109,7 +109,10 @@ impl Round {
         state.values = values;
         state.end_round(plan, &self.sums, is_finite)?;
         let advance = Advance::between(plan, first_step, state.step);
-        Ok(Advance { compute, transfer, update: now - completed_at, ..advance })
+        let (workers, bytes) = (self.expected.len() as u32, plan.network.bytes() as u64);
+        let (bytes_sent, bytes_received) = (workers as u64 * bytes, self.sums.len() as u64 * bytes);
+        let update = now - completed_at;
+        Ok(Advance { compute, transfer, update, workers, bytes_sent, bytes_received, ..advance })
     }
 }
 

@@ -3,9 +3,11 @@
 use std::collections::VecDeque;
 
 use anyhow::Result;
+use itertools::chain;
 use lockstep_formats::chart::{self, Panel, Series};
 use lockstep_formats::write;
 use lockstep_jobs::Epoch;
+use lockstep_proto::wire::Usage;
 
 pub(super) fn csv(history: &VecDeque<Epoch>) -> Result<Vec<u8>> {
     let header = [
@@ -17,8 +19,11 @@ pub(super) fn csv(history: &VecDeque<Epoch>) -> Result<Vec<u8>> {
         "test_accuracy",
         "train_seconds",
     ];
-    let row = |Epoch { epoch, step, samples, loss, scores, train_seconds, .. }: &Epoch| {
-        [
+    // A job that release 0.2 finished keeps the very file that it had.
+    let has_usage = history.iter().any(|epoch| epoch.usage.is_some());
+    let header = [&header[..], if has_usage { &Usage::COLUMNS } else { &[] }].concat();
+    let row = |Epoch { epoch, step, samples, loss, scores, train_seconds, usage, .. }: &Epoch| {
+        let cells = [
             epoch.to_string(),
             step.to_string(),
             samples.to_string(),
@@ -26,7 +31,8 @@ pub(super) fn csv(history: &VecDeque<Epoch>) -> Result<Vec<u8>> {
             scores.validation_accuracy.map(|share| share.to_string()).unwrap_or_default(),
             scores.test_accuracy.to_string(),
             train_seconds.to_string(),
-        ]
+        ];
+        chain!(cells, usage.as_ref().map(Usage::cells).unwrap_or_default()).take(header.len())
     };
     write::table(&header, history.iter().map(row))
 }

@@ -1,8 +1,8 @@
 //! The status in Prometheus's text format.
 
 use anyhow::Result;
-use lockstep_proto::wire::{self, JobStatus, StepSeconds};
-use lockstep_proto::{JobState, WorkerState};
+use lockstep_proto::wire::{self, JobStatus};
+use lockstep_proto::{JobState, TIME_PARTS, WorkerState};
 use prometheus::{CounterVec, GaugeVec, Opts, Registry, TextEncoder};
 use strum::VariantArray;
 
@@ -42,9 +42,7 @@ pub(super) fn render(status: &wire::Status) -> Result<String> {
     let parts =
         gauge("job_step_seconds", "Where a step's time goes.", &["job_id", "name", "part"])?;
     for (job, step) in status.jobs.iter().filter_map(|job| Some((job, job.step_seconds?))) {
-        let StepSeconds { compute, transfer, update, waiting } = step;
-        let names = ["compute", "transfer", "update", "waiting"];
-        for (part, seconds) in names.into_iter().zip([compute, transfer, update, waiting]) {
+        for (part, seconds) in TIME_PARTS.into_iter().zip(step.parts()) {
             parts.with_label_values(&[&job.id, &job.name, part]).set(seconds);
         }
     }
