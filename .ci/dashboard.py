@@ -153,6 +153,21 @@ def watch_a_job(cluster, browser):
     assert first_epoch[:2] == ["1", "1"] and first_epoch[-1].endswith(" MiB"), first_epoch
 
 
+def read_a_learning_curve(cluster, browser):
+    cluster.run("data convert mnist --to npz --out digits.npz")
+    data = (cluster.folder / "digits.npz").rename(cluster.folder / "<u>digits.npz").name
+    flags = f"--data {data} --set steps=100 --set validation=0.1 --eval-every 10"
+    job = cluster.json(f"submit softmax {flags} --wait")["job"]
+    browser.says("#inputs", f"On {data} (70,000 samples, 52.34 MiB), with steps=100 validation=0.1")
+    browser.has("#curve .series", 3)
+    browser.has("#curve circle", 30)
+    browser.says("#curve-legend", "training")
+    assert not browser.all("main u")
+    browser.shoot("curve")
+    cluster.run(f"remove {job}")
+    browser.until("a job without a curve", lambda: not browser.one("#learning").is_displayed())
+
+
 def compare_a_sweep(cluster, browser):
     grid = "--set epochs=5 --sweep learning_rate=0.0005,0.006 --sweep hidden=[64],[256]"
     best = cluster.json(f"submit quick {grid} --wait")
@@ -252,6 +267,7 @@ def main():
             coordinator = cluster.start("coordinator", "--no-job")
             browser.until("the coordinator", lambda: any(cluster.folder.glob("**/tokens/[0-9]*")))
             watch_a_job(cluster, browser)
+            read_a_learning_curve(cluster, browser)
             use_the_model(cluster, browser, compare_a_sweep(cluster, browser))
             look_on_a_phone_in_the_dark(browser)
             lose_the_coordinator(cluster, browser, coordinator)

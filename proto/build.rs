@@ -14,6 +14,8 @@ const JSON_MESSAGES: &[&str] = &[
     "SweepPoint",
     "Epoch",
     "Usage",
+    "DataSummary",
+    "CurvePoint",
 ];
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {

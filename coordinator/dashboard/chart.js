@@ -1,4 +1,4 @@
-// A line chart over epochs.
+// A line chart over epochs or steps.
 
 import { byId, element, show } from "./view.js";
 
@@ -8,7 +8,8 @@ const MARGIN = { left: 50, right: 10, top: 10, bottom: 24 };
 const MOST_DOTS = 30;
 
 // Each series has `points` as [x, y], and a `colour` number. Each mark has `x`, `kind` and `text`.
-export function drawChart(id, { series, marks, epochs, format, fromZero = false }) {
+// The x axis counts `unit`s, up to `last`.
+export function drawChart(id, { series, marks, last, format, unit = "epoch", fromZero = false }) {
   const width = byId(id).clientWidth;
   const points = series.flatMap((line) => line.points);
   if (points.length === 0) return show(id, element("p", { class: "blank" }, "No epoch has ended yet"));
@@ -16,15 +17,15 @@ export function drawChart(id, { series, marks, epochs, format, fromZero = false 
   const ys = points.map(([, y]) => y);
   const yTicks = ticks(fromZero ? 0 : Math.min(...ys), Math.max(...ys), 4);
   const first = Math.min(...points.map(([x]) => x)) - 1;
-  const toX = scale(first, epochs, MARGIN.left, width - MARGIN.right);
+  const toX = scale(first, last, MARGIN.left, width - MARGIN.right);
   const toY = scale(yTicks[0], yTicks.at(-1), HEIGHT - MARGIN.bottom, MARGIN.top);
-  const isShown = (x) => x >= first && x <= epochs;
+  const isShown = (x) => x >= first && x <= last;
 
   const grid = yTicks.map((y) => [
     element("line", { class: "grid", x1: MARGIN.left, x2: width - MARGIN.right, y1: toY(y), y2: toY(y) }),
     element("text", { x: MARGIN.left - 7, y: toY(y) + 4, "text-anchor": "end" }, format(y)),
   ]);
-  const xLabels = ticks(first, epochs, 5)
+  const xLabels = ticks(first, last, 5)
     .filter((x) => Number.isInteger(x) && isShown(x) && toX(x) > MARGIN.left + 12)
     .map((x) => element("text", { x: toX(x), y: HEIGHT - 6, "text-anchor": "middle" }, x));
   const flags = marks.filter(({ x }) => isShown(x)).map(({ x, kind, text }) =>
@@ -37,11 +38,11 @@ export function drawChart(id, { series, marks, epochs, format, fromZero = false 
     element("g", { class: `series colour-${colour}${isDashed ? " dashed" : ""}` },
       element("path", { d: `M${points.map(([x, y]) => `${toX(x)} ${toY(y)}`).join("L")}` }),
       points.slice(points.length > MOST_DOTS ? -1 : 0).map(([x, y]) =>
-        element("circle", { cx: toX(x), cy: toY(y), r: 2.5 }, element("title", {}, `epoch ${x}: ${format(y)}`))),
+        element("circle", { cx: toX(x), cy: toY(y), r: 2.5 }, element("title", {}, `${unit} ${x}: ${format(y)}`))),
     ));
-  const unit = element("text", { x: MARGIN.left - 7, y: HEIGHT - 6, "text-anchor": "end" }, "epoch");
-  const size = { class: "chart", role: "img", "aria-label": `${id} by epoch`, width, height: HEIGHT };
-  show(id, element("svg", size, grid, unit, xLabels, flags, lines.reverse()));
+  const unitLabel = element("text", { x: MARGIN.left - 7, y: HEIGHT - 6, "text-anchor": "end" }, unit);
+  const size = { class: "chart", role: "img", "aria-label": `${id} by ${unit}`, width, height: HEIGHT };
+  show(id, element("svg", size, grid, unitLabel, xLabels, flags, lines.reverse()));
 }
 
 function scale(low, high, from, to) {

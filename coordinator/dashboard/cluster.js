@@ -65,11 +65,12 @@ export function showJobs({ jobs }, inView) {
       figure(percent(job.test_accuracy)),
       figure(precise(job.loss)),
       cell(element("progress", { value: job.step, max: job.steps, "aria-label": "Steps done" })),
+      cell(job.data.name),
       cell(element("code", {}, job.id)),
       cell(element("code", {}, job.fingerprint)),
     );
   };
-  const header = ["", "Recipe", "State", "Validation", "Test", "Loss", "Progress", "Id", "Fingerprint"];
+  const header = ["", "Recipe", "State", "Validation", "Test", "Loss", "Progress", "Data", "Id", "Fingerprint"];
   show("jobs", table(header, jobs.map(row)));
 }
 

@@ -2,7 +2,7 @@
 
 import { isSignedIn, json, signOut, takeKeyFromLink } from "./api.js";
 import { best, members, showEvents, showJobs, showStep, showSummary, showWorkers } from "./cluster.js";
-import { fetchEpochs, showJob } from "./job.js";
+import { fetchCurve, fetchEpochs, showJob } from "./job.js";
 import { forgetModel, showModel } from "./model.js";
 import { byId } from "./view.js";
 
@@ -42,6 +42,7 @@ async function fetchAll() {
     status = await json("status", options);
     signedIn = await isSignedIn(options);
     await fetchEpochs(jobsInView(), options);
+    await fetchCurve(jobsInView()[0], options);
   } catch (error) {
     if ([401, 403].includes(error.status)) [status, signedIn] = [null, false];
     // A job may have been removed between two calls.

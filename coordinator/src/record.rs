@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use lockstep_common::{Job, State};
-use lockstep_jobs::{DesiredState, Epoch, Ticket};
+use lockstep_jobs::{Curve, DesiredState, Epoch, Ticket};
 use lockstep_proto::{JobState, wire};
 use serde::{Deserialize, Serialize};
 
@@ -13,6 +13,7 @@ pub struct Checkpoint {
     pub state: State,
     /// The epochs that have ended by `state`. A long job keeps only the latest.
     pub history: VecDeque<Epoch>,
+    pub curve: Curve,
 }
 
 /// How far a closed job has got. Without an outcome, it has steps left.
@@ -21,6 +22,8 @@ pub struct Progress {
     pub outcome: Option<Outcome>,
     pub step: u64,
     pub history: VecDeque<Epoch>,
+    #[serde(default)]
+    pub curve: Curve,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -38,11 +41,12 @@ pub struct Record {
     pub outcome: Option<Outcome>,
     pub step: u64,
     pub last_epoch: Option<Epoch>,
+    pub curve_end: Option<wire::CurvePoint>,
 }
 
 impl Checkpoint {
     pub fn first(job: &Job) -> Self {
-        Self { state: job.first_state(), history: VecDeque::new() }
+        Self { state: job.first_state(), history: VecDeque::new(), curve: Curve::default() }
     }
 }
 
@@ -53,8 +57,8 @@ impl Progress {
 }
 
 impl Record {
-    pub fn new(ticket: Ticket, Progress { outcome, step, history }: Progress) -> Self {
-        Self { ticket, outcome, step, last_epoch: Epoch::last_of(&history) }
+    pub fn new(ticket: Ticket, Progress { outcome, step, history, curve }: Progress) -> Self {
+        Self { ticket, outcome, step, last_epoch: Epoch::last_of(&history), curve_end: curve.end() }
     }
 
     /// A job that is running counts as waiting here, since only its run can tell the two apart.
@@ -95,6 +99,9 @@ impl Record {
             test_accuracy: last.map(|last| last.scores.test_accuracy),
             validation_accuracy: last.and_then(|last| last.scores.validation_accuracy),
             train_seconds: last.map_or(0.0, |last| last.total_seconds),
+            data: Some(ticket.data_summary.clone()),
+            changes: ticket.changes.clone(),
+            curve_end: self.curve_end,
             ..wire::JobStatus::default()
         }
     }

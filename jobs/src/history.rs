@@ -1,9 +1,11 @@
-//! What is recorded of each epoch.
+//! What is recorded of each epoch, and of the steps that `--eval-every` asks for.
 
 use std::collections::VecDeque;
 
 use lockstep_proto::wire;
 use serde::{Deserialize, Serialize};
+
+const POINTS_KEPT: usize = 1000;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Epoch {
@@ -34,6 +36,29 @@ pub struct Scores {
     /// Only at the steps that `--eval-every` asks for.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub train_accuracy: Option<f64>,
+}
+
+/// A learning curve. A long one is thinned out, so that it still spans the whole job.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Curve(Vec<wire::CurvePoint>);
+
+impl Curve {
+    pub fn end(&self) -> Option<wire::CurvePoint> {
+        self.0.last().copied()
+    }
+
+    /// The curve as it was once `step` steps were done.
+    pub fn until(&self, step: u64) -> Self {
+        Self(self.0.iter().copied().filter(|point| point.step <= step).collect())
+    }
+
+    pub fn push(&mut self, point: wire::CurvePoint) {
+        if self.0.len() >= POINTS_KEPT {
+            let gap = point.step.div_ceil(POINTS_KEPT as u64 / 2);
+            self.0.dedup_by_key(|old| old.step / gap);
+        }
+        self.0.push(point);
+    }
 }
 
 impl Epoch {
@@ -77,5 +102,19 @@ impl From<wire::Epoch> for Epoch {
             total_seconds: from.total_seconds,
             usage: from.usage,
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_long_curve_stays_small_and_has_no_wide_gap() {
+        let mut curve = Curve::default();
+        (1..=100_000).for_each(|step| curve.push(wire::CurvePoint { step, ..Default::default() }));
+        let steps = Vec::from_iter(curve.0.iter().map(|point| point.step));
+        assert!(steps.len() <= POINTS_KEPT && steps[0] == 1 && steps.ends_with(&[100_000]));
+        assert!(steps.windows(2).all(|pair| pair[1] - pair[0] < 1000), "{steps:?}");
     }
 }

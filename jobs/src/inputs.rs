@@ -7,9 +7,12 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use bytes::Bytes;
-use lockstep_common::{Data, Dataset, Model, Shape, limits};
+use lockstep_common::{Data, Dataset, Job, Model, Shape, limits};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
+
+/// The name of the data set inside the binary, which a job trains on unless it names another.
+pub const MNIST: &str = "mnist";
 
 const FIRST_LINE: &str = "lockstep data 1";
 const HEADER_BYTES: u64 = 4 << 20;
@@ -71,6 +74,11 @@ pub fn decode_data(bytes: &[u8]) -> Result<Data> {
         set.with_labels(&labels.context("a label has no class")?)?.with_names(classes)
     });
     Ok(Data { train: train?, test: test? })
+}
+
+/// Those that a job trains on, holds out and is tested on.
+pub(crate) fn all_samples(job: &Job) -> usize {
+    job.plan.samples + job.validation.as_ref().map_or(0, Dataset::len) + job.test.len()
 }
 
 /// In hex.

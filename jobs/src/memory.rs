@@ -6,6 +6,7 @@ use anyhow::{Result, ensure};
 use lockstep_common::{Job, Line};
 use serde::{Deserialize, Serialize};
 
+use crate::inputs::all_samples;
 use crate::spread::Spread;
 
 /// In bytes.
@@ -26,8 +27,6 @@ impl MemoryNeeds {
         let plan = &job.plan;
         let lines = [plan.network.lines(), plan.state_lines(), plan.optimizer_lines()];
         let [model, state, optimizer] = lines.map(|lines| (lines * Line::BYTES) as u64);
-        let held_out = job.validation.as_ref().map_or(0, |set| set.len());
-        let samples = plan.samples + held_out + job.test.len();
         // A worker that only computes gradients keeps no moments.
         let only_sums = !spread.may_lease(plan) && !plan.has_local_steps();
         let tensors = if only_sums { 4 * model } else { 3 * optimizer + 3 * model };
@@ -36,7 +35,7 @@ impl MemoryNeeds {
             // Four models: a worker's shared memory, or the sums that are arriving.
             coordinator: 4 * state + 4 * model,
             // Its file and its images are both in memory while it is loaded.
-            data: 2 * (samples * plan.shape.pixels()) as u64,
+            data: 2 * (all_samples(job) * plan.shape.pixels()) as u64,
             further_worker: 4 * model,
             worker: tensors + (plan.activation_bytes() + plan.shard_bytes(0)) as u64,
         }

@@ -4,7 +4,7 @@ use std::num::NonZeroU64;
 
 use anyhow::{Context, Result, bail, ensure};
 use lockstep_common::{Job, Recipe, limits};
-use lockstep_proto::{printable, wire};
+use lockstep_proto::{one_line, printable, wire};
 use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
 
@@ -53,7 +53,7 @@ impl Submission {
 
         let mut jobs = Vec::<SubmittedJob>::new();
         for (ticket, variant) in tickets.iter().zip(variants) {
-            let settings = variant.settings.iter().map(|text| text.replace(char::is_control, " "));
+            let settings = variant.settings.iter().map(|text| one_line(text));
             let member = SubmittedJob { job: ticket.id.clone(), settings: settings.collect() };
             if let Some(twin) = jobs.iter().find(|other| other.job == member.job) {
                 let [twin, own] = [twin, &member].map(|one| one.settings.join(" "));
@@ -92,7 +92,8 @@ fn check_variant(
     variant: &wire::Variant,
     inputs: &Inputs,
 ) -> Result<Ticket> {
-    let length = variant.recipe.len() + variant.settings.iter().map(String::len).sum::<usize>();
+    let labels = variant.settings.iter().chain(&variant.changes);
+    let length = variant.recipe.len() + labels.map(|label| label.len() + 1).sum::<usize>();
     let limit = limits::RECIPE_BYTES;
     ensure!(length as u64 <= limit, "the recipe is past the limit of {limit} bytes");
     let recipe = Recipe::parse(&variant.recipe, &[])?;
@@ -110,6 +111,7 @@ fn check_variant(
         name: printable(&request.name),
         data: request.data.clone(),
         start: request.start.clone(),
+        changes: variant.changes.iter().map(|text| one_line(text)).collect(),
         ..Ticket::new(&job, settings)
     })
 }

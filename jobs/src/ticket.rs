@@ -4,9 +4,10 @@ use std::num::NonZeroU64;
 
 use anyhow::Result;
 use lockstep_common::{Job, Recipe};
+use lockstep_proto::{one_line, wire};
 use serde::{Deserialize, Serialize};
 
-use crate::inputs::Inputs;
+use crate::inputs::{Inputs, MNIST, all_samples};
 use crate::memory::MemoryNeeds;
 use crate::spread::Spread;
 
@@ -20,6 +21,11 @@ pub struct Ticket {
     /// The SHA-256 of its data's file, and of its starting model's.
     pub data: String,
     pub start: Option<String>,
+    /// For the status: its data, and each `KEY=VALUE` in which it differs from the named recipe.
+    #[serde(default)]
+    pub data_summary: wire::DataSummary,
+    #[serde(default)]
+    pub changes: Vec<String>,
     pub steps: u64,
     pub steps_per_epoch: u64,
     pub settings: Settings,
@@ -61,17 +67,27 @@ pub struct Settings {
 }
 
 impl Ticket {
-    /// The caller fills in `name`, `data` and `start`.
+    /// The caller fills in `name`, `data`, `start` and `changes`.
     pub fn new(job: &Job, settings: Settings) -> Self {
+        let samples = all_samples(job);
         Self {
             id: job.id.clone(),
             recipe: job.plan.recipe.to_toml(),
+            data_summary: wire::DataSummary {
+                name: Self::data_name(&job.plan.recipe),
+                samples: Some(samples as u64),
+                bytes: Some((samples * job.plan.shape.pixels()) as u64),
+            },
             steps: job.plan.steps(),
             steps_per_epoch: job.plan.steps_per_epoch(),
             settings,
             memory: MemoryNeeds::of(job, settings.spread),
             ..Self::default()
         }
+    }
+
+    pub fn data_name(recipe: &Recipe) -> String {
+        one_line(recipe.data.as_deref().unwrap_or(MNIST))
     }
 
     pub fn job(&self, Inputs { data, start }: &Inputs) -> Result<Job> {

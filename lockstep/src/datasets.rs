@@ -8,12 +8,10 @@ use std::path::Path;
 use anyhow::{Result, ensure};
 use lockstep_common::{Data, Dataset, Shape};
 use lockstep_formats::{Source, Split, idx};
+pub use lockstep_jobs::MNIST;
 use tracing::warn;
 
 use crate::download::DOWNLOADABLE;
-
-/// The name of the data set inside the binary.
-pub const MNIST: &str = "mnist";
 
 /// Reads one split, or all the images if they are not split.
 pub fn read(data: &Path, split: Split, shape: Option<Shape>) -> Result<Dataset> {

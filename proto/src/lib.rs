@@ -25,7 +25,7 @@ pub use address::Address;
 pub use auth::dial::{Client, WrongCertificate, connect};
 pub use auth::token::{SERVER_NAME, Token, TokenSource, published_token_path};
 pub use states::{JobState, Transport, WorkerChange, WorkerState};
-pub use text::{describe, printable};
+pub use text::{describe, one_line, printable};
 pub use transport::framing::{CHUNK_BYTES, Inbox, MESSAGE_BYTES, Outbox, Payload, pieces};
 pub use transport::http2::{FRAME_BYTES, PING_INTERVAL, PING_TIMEOUT, WINDOW_BYTES};
 pub use transport::offer::{Offer, SHARED_MEMORY_FOLDER};

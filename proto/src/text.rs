@@ -15,5 +15,9 @@ pub fn printable(text: &str) -> String {
 pub fn describe(status: &tonic::Status) -> String {
     let message =
         if status.message().is_empty() { status.code().description() } else { status.message() };
-    message.replace(char::is_control, " ")
+    one_line(message)
+}
+
+pub fn one_line(text: &str) -> String {
+    text.replace(char::is_control, " ")
 }

@@ -329,9 +329,9 @@ impl World {
                 timeline.after(delay, Happening::Write(started, run, checkpoint))
             }
             Effect::Announce(Notice::Ended(Ending::Done { fingerprint, .. })) => {
-                let (outcome, Checkpoint { state, history }) =
+                let (outcome, Checkpoint { state, history, curve }) =
                     (Some(Outcome::Done { fingerprint }), stored.newest());
-                stored.result = Some(Progress { outcome, step: state.step, history });
+                stored.result = Some(Progress { outcome, step: state.step, history, curve });
             }
             Effect::Announce(_) => {}
             Effect::Close(failure) => {

@@ -9,6 +9,7 @@ use lockstep::datasets;
 use lockstep_common::Shape;
 use lockstep_formats::write::{self, NpzOptions};
 use lockstep_formats::{Split, idx, sheet};
+use lockstep_proto::one_line;
 
 use crate::flags::SampleFlags;
 use crate::output::files::{Content, Force, Outputs};
@@ -143,7 +144,7 @@ fn info(data: &DataFlags) -> Result<()> {
         data.labels().iter().for_each(|&label| counts[usize::from(label)] += 1);
         let names = data.names();
         let list = names.iter().zip(counts).map(|(name, n)| format!("{name} ({n})")).join(", ");
-        let classes = terminal::one_line(&format!("  {} classes: {list}", names.len()));
+        let classes = one_line(&format!("  {} classes: {list}", names.len()));
         terminal::print(if data.has_labels() { &classes } else { "  no labels" })?;
     }
     Ok(())
@@ -167,7 +168,7 @@ fn show(Show { data: flags, samples, out, force }: Show) -> Result<()> {
         return outputs.write(&path, &sheet::png(data.shape(), &images)?);
     }
     images.iter().try_for_each(|(pixels, caption)| {
-        let caption = terminal::one_line(&caption.join("  "));
+        let caption = one_line(&caption.join("  "));
         terminal::print(&format!("{caption}\n{}", sheet::as_text(data.shape(), pixels)))
     })
 }

@@ -12,6 +12,7 @@ use lockstep::{datasets, download::DOWNLOADABLE};
 use lockstep_common::{Evaluation, Kernels, Model, Recipe};
 use lockstep_formats::{Split, sheet};
 use lockstep_jobs::RECIPE;
+use lockstep_proto::one_line;
 use serde_json::{Value, json};
 
 use crate::flags::ModelFlags;
@@ -81,7 +82,7 @@ impl Eval {
         let mut text = format!(
             "accuracy {} ({correct} of {total}) on {}, fingerprint {fingerprint}\n\n{}",
             terminal::percent(evaluation.accuracy()),
-            terminal::one_line(&name),
+            one_line(&name),
             class_table(&model.classes, &evaluation)
         );
         if model.classes.len() > MATRIX_CLASSES && correct < total {

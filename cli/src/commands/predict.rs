@@ -9,6 +9,7 @@ use itertools::Itertools;
 use lockstep::datasets;
 use lockstep_common::{Dataset, Kernels, Model, Prediction};
 use lockstep_formats::{Split, picture, sheet, write};
+use lockstep_proto::one_line;
 use rayon::prelude::*;
 use serde_json::json;
 
@@ -180,5 +181,5 @@ fn as_text(model: &Model, (file, index): &Origin, prediction: &Prediction) -> St
     let shares = likeliest.map(|(name, &p)| format!("{name}: {}", terminal::percent(p.into())));
     let index = index.map_or(String::new(), |index| format!(" #{index}"));
     let (file, class) = (file.display(), &model.classes[prediction.class]);
-    terminal::one_line(&format!("{file}{index}: {class}  ({})", shares.format(", ")))
+    one_line(&format!("{file}{index}: {class}  ({})", shares.format(", ")))
 }

@@ -8,7 +8,7 @@ use clap::Args;
 use itertools::Itertools;
 use lockstep::{client::JobRequest, datasets, grid};
 use lockstep_common::{Recipe, Shape, limits, recipe::BUILT_IN};
-use lockstep_jobs::{InputFile, Inputs, MODEL, Spread};
+use lockstep_jobs::{InputFile, Inputs, MODEL, Spread, changes};
 use lockstep_proto::wire;
 
 use super::{connection::Connection, model};
@@ -104,13 +104,17 @@ impl JobFlags {
         let data_name = data.as_deref().unwrap_or(datasets::MNIST.as_ref());
         let loaded = datasets::load(data_name, test_data.as_deref(), *shape)?;
 
+        let base = Recipe::parse(&text, &[]);
         let variants = recipes.into_iter().zip(points).map(|(mut recipe, settings)| {
             // The stored recipe names the data that was used, so that it alone runs the job again.
             recipe.data = data.as_ref().map(|data| data.to_string_lossy().into());
             if !sweep_axes.is_empty() && recipe.validation == 0.0 {
                 recipe.validation = grid::DEFAULT_VALIDATION;
             }
-            wire::Variant { recipe: recipe.to_toml(), settings }
+            // A recipe may be valid only with its settings, which then all count as changes.
+            let as_given = |_| [&set[..], &settings].concat();
+            let changes = base.as_ref().map_or_else(as_given, |base| changes(base, &recipe));
+            wire::Variant { recipe: recipe.to_toml(), settings, changes }
         });
         let mut submission = wire::Submission {
             name: job_name(name),

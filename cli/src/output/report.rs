@@ -6,7 +6,7 @@ use std::path::Path;
 
 use anyhow::{Result, bail};
 use lockstep_jobs::{Epoch, Scores, Selection};
-use lockstep_proto::{JobState, wire::JobStatus};
+use lockstep_proto::{JobState, one_line, wire::JobStatus};
 use serde_json::{Value, json};
 
 use super::terminal::{self, PROGRESS};
@@ -52,7 +52,7 @@ impl Report {
         let held_up = jobs.iter().find(|job| running == 0 && !job.state().has_ended());
         PROGRESS.set_message(match held_up {
             Some(job) if job.reason.is_empty() => job.state.clone(),
-            Some(job) => terminal::one_line(&job.reason),
+            Some(job) => one_line(&job.reason),
             None if selection.is_sweep() => format!("{done} of {total} done, {running} running"),
             None => status::speed(jobs[0]).unwrap_or_default(),
         });

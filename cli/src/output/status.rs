@@ -4,12 +4,13 @@ use std::iter::{repeat, zip};
 use std::time::Duration;
 
 use console::{measure_text_width, truncate_str};
-use indicatif::{HumanCount, HumanDuration};
+use indicatif::{HumanBytes, HumanCount, HumanDuration};
 use itertools::{Itertools, chain};
+use lockstep_jobs::Scores;
 use lockstep_proto::wire::{self, JobStatus, StepSeconds, WorkerStatus};
-use lockstep_proto::{JobState, TIME_PARTS};
+use lockstep_proto::{JobState, TIME_PARTS, one_line};
 
-use super::terminal::{self, one_line, percent};
+use super::terminal::{self, percent};
 
 /// How many are listed without `--all`. Running jobs do not count.
 const JOBS_LISTED: usize = 10;
@@ -65,7 +66,10 @@ fn lists(status: &wire::Status, all: bool, columns: usize) -> [List; 4] {
     let running = List::new(Vec::new(), running, "running");
 
     let header = ["JOB", "NAME", "STATE", "EPOCH", "VALIDATION", "TEST", "FINGERPRINT"];
-    let rows = others.iter().map(|job| (job_row(job), &*job.reason));
+    let remark = |job: &JobStatus| {
+        [job.reason.clone(), inputs(job)].iter().filter(|part| !part.is_empty()).join("; ")
+    };
+    let rows = others.iter().map(|job| (job_row(job), remark(job)));
     let mut jobs = List::table(header, rows.collect(), columns, "job(s), which --all lists");
     if status.jobs.is_empty() {
         jobs.heading = vec!["no jobs; `lockstep submit quick` starts one".to_owned()];
@@ -73,7 +77,7 @@ fn lists(status: &wire::Status, all: bool, columns: usize) -> [List; 4] {
 
     let header =
         ["WORKER", "STATE", "JOB", "SHARDS", "SAMPLES", "SAMPLES/S", "THREADS", "TRANSPORT"];
-    let rows = status.workers.iter().map(|worker| (worker_row(worker), &*worker.reason));
+    let rows = status.workers.iter().map(|worker| (worker_row(worker), worker.reason.clone()));
     let mut workers = List::table(header, rows.collect(), columns, "worker(s)");
     if status.workers.is_empty() {
         workers.heading = vec!["no workers".to_owned()];
@@ -97,7 +101,7 @@ impl List {
     /// Each row comes with a remark, which follows it on the same line if there is room.
     fn table<const N: usize>(
         header: [&str; N],
-        rows: Vec<([String; N], &str)>,
+        rows: Vec<([String; N], String)>,
         columns: usize,
         noun: &'static str,
     ) -> Self {
@@ -113,7 +117,7 @@ impl List {
         let dropped = (0..OPTIONAL_COLUMNS.len()).find(fits).unwrap_or(OPTIONAL_COLUMNS.len());
         let mut lines = lines_without(dropped);
         let width = width(&lines).unwrap_or(0);
-        let item = |(line, (_, remark)): (String, &(_, &str))| {
+        let item = |(line, (_, remark)): (String, &(_, String))| {
             let padded = console::pad_str(&line, width, console::Alignment::Left, None);
             let joined = format!("{padded}  {}", one_line(remark)).trim_end().to_owned();
             match remark.is_empty() || measure_text_width(&joined) <= columns {
@@ -144,6 +148,18 @@ fn title(job: &JobStatus) -> String {
     settings.fold(job.name.clone(), |title, setting| format!("{title} {setting}"))
 }
 
+/// Such as `mnist (70,000 samples, 52.34 MiB), with epochs=6 seed=1`.
+fn inputs(job: &JobStatus) -> String {
+    let wire::DataSummary { name: mut text, samples, bytes } = job.data.clone().unwrap_or_default();
+    if let Some((samples, bytes)) = samples.zip(bytes) {
+        text += &format!(" ({} samples, {})", HumanCount(samples), HumanBytes(bytes));
+    }
+    if !job.changes.is_empty() {
+        text += &format!(", with {}", job.changes.join(" "));
+    }
+    text
+}
+
 fn job_row(job: &JobStatus) -> [String; 7] {
     [
         job.id.clone(),
@@ -165,14 +181,22 @@ fn job_lines(job: &JobStatus, columns: usize) -> Vec<String> {
         let mut parts = parts.map(|(name, seconds)| format!("{name} {:.2} ms", seconds * 1e3));
         format!("a step: {}", parts.join(", "))
     };
+    let curve_end = |point: wire::CurvePoint| {
+        let wire::CurvePoint { step, train_accuracy, validation_accuracy, test_accuracy } = point;
+        let scores =
+            Scores { train_accuracy: Some(train_accuracy), validation_accuracy, test_accuracy };
+        format!("at step {step}: {}", terminal::accuracies(&scores))
+    };
     let lines = [
         format!("job {id} ({}): {state}{reason}", title(job)),
+        inputs(job),
         join(&[Some(format!("epoch {epoch} of {epochs}, step {step} of {steps}")), speed(job)]),
         join(&[
             job.loss.map(|loss| format!("loss {loss:.4}")),
             job.validation_accuracy.map(|share| format!("validation {}", percent(share))),
             job.test_accuracy.map(|share| format!("test accuracy {}", percent(share))),
         ]),
+        job.curve_end.map(curve_end).unwrap_or_default(),
         job.step_seconds.map(step_parts).unwrap_or_default(),
     ];
     let indents = chain!([""], repeat("  "));

@@ -11,6 +11,7 @@ use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
 use itertools::Itertools;
 use lockstep_common::Network;
 use lockstep_jobs::{Epoch, Scores};
+use lockstep_proto::one_line;
 use tracing_subscriber::EnvFilter;
 
 /// The progress bar, hidden until [`start_progress`]. It is redrawn below each line of output.
@@ -80,10 +81,6 @@ pub fn table(rows: impl IntoIterator<Item = impl IntoIterator<Item = String>>) -
     table.add_rows(rows.into_iter().map(|row| row.into_iter().map(|cell| one_line(&cell))));
     table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
     table.trim_fmt()
-}
-
-pub fn one_line(text: &str) -> String {
-    text.replace(char::is_control, " ")
 }
 
 pub fn percent(share: f64) -> String {

@@ -34,6 +34,7 @@ fn a_state_folder_opens_with_its_jobs_and_sweeps() {
         assert_eq!(site.status().unwrap()["latest"], PAUSED);
         let job = site.until_job_is(FINISHED, "done");
         assert!(job["fingerprint"] == FINGERPRINT && job["train_seconds"].as_f64() > Some(0.0));
+        assert!(job["data"]["name"] == "old.csv" && job["data"]["samples"].is_null(), "{job}");
         let epoch = site.get(&format!("jobs/{FINISHED}/epochs")).unwrap()[0].take();
         assert!(epoch["epoch"] == 1 && epoch["workers"].is_null(), "{epoch}");
         site.succeed(&format!("fetch {FINISHED} --out out"));

@@ -2,8 +2,9 @@
 
 use lockstep_proto::TIME_PARTS;
 use lockstep_proto::wire::Usage;
+use serde_json::{Value, json};
 
-use crate::support::{Site, model_bytes, undisturbed};
+use crate::support::{ENDLESS, Site, model_bytes, undisturbed};
 
 #[test]
 fn an_epoch_has_its_workers_its_time_split_and_its_bytes() {
@@ -45,4 +46,52 @@ fn the_epochs_of_a_lease_outlast_the_job_and_the_coordinator() {
                 && printed["bytes_received"].as_u64() >= Some(3 * model_bytes())
         );
     }
+}
+
+#[test]
+fn a_job_shows_its_data_and_how_it_differs_from_its_recipe() {
+    let site = Site::new();
+    let _coordinator = site.idle_coordinator();
+    std::fs::rename(site.path("data"), site.path("my\x1b[2Jdata")).unwrap();
+    let settings = "--set epochs=2 --set hidden=[5,4] --set optimizer=sgd";
+    site.succeed(&format!("submit recipe.toml --data my\x1b[2Jdata {settings}"));
+    let job = site.until_job("waiting");
+    assert_eq!(job["data"], json!({"name": "my [2Jdata", "samples": 5200, "bytes": 5200 * 35}));
+    assert_eq!(job["changes"], json!(["hidden=[5,4]", "optimizer=sgd"]));
+    let line = "my [2Jdata (5,200 samples, 177.73 KiB), with hidden=[5,4] optimizer=sgd";
+    assert!(site.succeed("status").contains(line));
+
+    site.write("invalid.toml", "shards = 3");
+    site.succeed("submit invalid.toml --set shards=4");
+    let job = site.until_job("waiting");
+    assert_eq!([&job["data"]["name"], &job["changes"][0]], ["mnist", "shards=4"]);
+}
+
+#[test]
+fn a_learning_curve_is_served_while_it_grows_and_carries_on_after_a_restart() {
+    let site = Site::new();
+    let (mut coordinator, _worker) = (site.idle_coordinator(), site.worker("only"));
+    let curve = |id: &str| {
+        let points = site.get(&format!("jobs/{id}/curve")).unwrap();
+        points.as_array().unwrap().clone()
+    };
+    let done = site.submit("--eval-every 50 --wait");
+    let mut printed = site.json("train recipe.toml --data data --eval-every 50");
+    printed.retain_mut(|event| event.as_object_mut().unwrap().remove("event").unwrap() == "eval");
+
+    let endless = site.submit(&format!("{ENDLESS} --eval-every 1000"));
+    let end = |status: &Value| status["jobs"][0]["curve_end"]["step"].as_u64();
+    site.until("two points", |status| end(status) >= Some(2000));
+    let before = curve(&endless);
+    assert!(site.succeed("status").contains(": training "));
+    coordinator.terminate();
+
+    let _coordinator = site.idle_coordinator();
+    assert!(printed.len() == 3 && curve(&done) == printed);
+    assert_eq!(site.until_job_is(&done, "done")["curve_end"], printed[2]);
+    let resumed_at = end(&site.status().unwrap());
+    site.until("another point", |status| end(status) > resumed_at);
+    let after = curve(&endless);
+    assert!(after.starts_with(&before) && after.len() > before.len());
+    assert!(after.iter().zip(1..).all(|(point, number)| point["step"] == 1000 * number));
 }

@@ -1,12 +1,13 @@
 //! Reads and changes a coordinator's jobs for its callers. A change is on the disk before the
 //! scheduler hears of it, and before the caller gets an answer.
 
+use std::collections::VecDeque;
 use std::fs::File;
 use std::pin::Pin;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
-use lockstep_jobs::{Epoch, MODEL, Submission, Ticket};
+use lockstep_jobs::{Curve, Epoch, MODEL, Submission, Ticket};
 use lockstep_proto::{CHUNK_BYTES, JobState, printable, wire};
 use tokio::io::AsyncRead;
 use tokio::sync::Mutex;
@@ -14,10 +15,11 @@ use tokio::task::spawn_blocking;
 use tokio_util::io::ReaderStream;
 
 use crate::messages::Event;
-use crate::record::Record;
+use crate::record::{Progress, Record};
 use crate::runtime::executor::Executor;
 use crate::runtime::handle::Handle;
 use crate::runtime::serial::SerialThread;
+use crate::scheduler::cluster::Cluster;
 use crate::store::results;
 use crate::store::state::StateFolder;
 
@@ -58,15 +60,14 @@ impl JobService {
     /// The epochs with a number above `after`.
     pub async fn epochs(&self, id: String, after: u64) -> Result<Vec<wire::Epoch>> {
         let later = move |epoch: &Epoch| (epoch.epoch > after).then(|| epoch.into());
-        let ticket = self.record(&id).await?.ticket;
-        let of_open_job = self.handle.call(move |cluster, _| {
-            cluster.open_job(&id).map(|(_, history)| history.iter().filter_map(later).collect())
-        });
-        if let Some(epochs) = of_open_job.await? {
-            return Ok(epochs);
-        }
-        let progress = self.on_disk(move |state| Ok(state.progress(&ticket.id))).await?;
-        Ok(progress.history.iter().filter_map(later).collect())
+        let select = move |history: &VecDeque<Epoch>| history.iter().filter_map(later).collect();
+        let if_open = move |cluster: &Cluster, id: &str| Some(select(cluster.open_job(id)?.1));
+        self.read_progress(id, if_open, move |progress| select(&progress.history)).await
+    }
+
+    pub async fn curve(&self, id: String) -> Result<Curve> {
+        let if_open = |cluster: &Cluster, id: &str| cluster.open_curve(id).cloned();
+        self.read_progress(id, if_open, |progress| progress.curve).await
     }
 
     /// One of the files that a job leaves when it is done, a piece at a time.
@@ -106,6 +107,20 @@ impl JobService {
     ) -> Result<T> {
         let state = self.state.clone();
         self.disk.run(move || state.check_exists().and_then(|()| task(&state))).await
+    }
+
+    /// Asks the scheduler about a job, or the disk if the job is not open.
+    async fn read_progress<T: Send + 'static>(
+        &self,
+        id: String,
+        if_open: impl FnOnce(&Cluster, &str) -> Option<T> + Send + 'static,
+        if_closed: impl FnOnce(Progress) -> T + Send + 'static,
+    ) -> Result<T> {
+        let ticket = self.record(&id).await?.ticket;
+        match self.handle.call(move |cluster, _| if_open(cluster, &id)).await? {
+            Some(answer) => Ok(answer),
+            None => self.on_disk(move |state| Ok(if_closed(state.progress(&ticket.id)))).await,
+        }
     }
 
     async fn ticket_if_done(&self, id: &str) -> Result<Ticket> {

@@ -75,7 +75,8 @@ impl Checkpointer {
         evaluator.has_scored(step).then(|| {
             self.phase = Phase::Writing(step);
             let history = evaluator.history().iter().filter(|epoch| epoch.step <= step);
-            Checkpoint { state, history: history.cloned().collect() }
+            let curve = evaluator.curve().until(step);
+            Checkpoint { state, history: history.cloned().collect(), curve }
         })
     }
 

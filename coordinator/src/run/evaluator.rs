@@ -4,7 +4,8 @@ use std::collections::VecDeque;
 use std::num::NonZeroU64;
 
 use lockstep_common::{Job, Kernels, Plan, State, Tensor, evaluate};
-use lockstep_jobs::{Epoch, Scores};
+use lockstep_jobs::{Curve, Epoch, Scores};
+use lockstep_proto::wire::CurvePoint;
 
 use super::meter::EpochTimes;
 use crate::messages::{Effect, Notice};
@@ -17,6 +18,7 @@ const EPOCHS_KEPT: usize = 1000;
 pub(super) struct Evaluator {
     eval_every: Option<NonZeroU64>,
     history: VecDeque<Epoch>,
+    curve: Curve,
     /// The steps whose scores are awaited, the oldest first, with the epoch that each ends, if any.
     pending: VecDeque<(u64, Option<Epoch>)>,
 }
@@ -30,12 +32,16 @@ pub fn score(job: &Job, kernels: Kernels, parameters: &Tensor, with_train: bool)
 }
 
 impl Evaluator {
-    pub fn new(eval_every: Option<NonZeroU64>, history: VecDeque<Epoch>) -> Self {
-        Self { eval_every, history, pending: VecDeque::new() }
+    pub fn new(eval_every: Option<NonZeroU64>, history: VecDeque<Epoch>, curve: Curve) -> Self {
+        Self { eval_every, history, curve, pending: VecDeque::new() }
     }
 
     pub fn history(&self) -> &VecDeque<Epoch> {
         &self.history
+    }
+
+    pub fn curve(&self) -> &Curve {
+        &self.curve
     }
 
     /// Whether no score is awaited for this step or an earlier one.
@@ -87,8 +93,18 @@ impl Evaluator {
     /// Takes the answer to the oldest request.
     pub fn record(&mut self, scores: Scores) -> Vec<Notice> {
         let (step, epoch) = self.pending.pop_front().expect("scores come only when requested");
-        let point = scores.train_accuracy.map(|_| Notice::Point { step, scores });
-        let mut notices = Vec::from_iter(point);
+        let mut notices = Vec::new();
+        if let Scores { train_accuracy: Some(train_accuracy), validation_accuracy, test_accuracy } =
+            scores
+        {
+            self.curve.push(CurvePoint {
+                step,
+                train_accuracy,
+                validation_accuracy,
+                test_accuracy,
+            });
+            notices.push(Notice::Point { step, scores });
+        }
         if let Some(epoch) = epoch {
             let before = Epoch::last_of(&self.history).map_or(0.0, |last| last.total_seconds);
             let scores = Scores { train_accuracy: None, ..scores };

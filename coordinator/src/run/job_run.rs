@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
 use lockstep_common::{Diverged, Job, State, Sum, Tensor};
-use lockstep_jobs::{Epoch, MemoryNeeds, Scores, Ticket};
+use lockstep_jobs::{Curve, Epoch, MemoryNeeds, Scores, Ticket};
 use lockstep_proto::wire::{self, report};
 use lockstep_proto::{JobState, WorkerState};
 
@@ -64,7 +64,7 @@ impl JobRun {
             memory: MemoryNeeds::of(&job, ticket.settings.spread),
             work: Work::Idle,
             roster: Roster::new(job.clone(), ticket, from.state.step > 0),
-            evaluator: Evaluator::new(ticket.settings.eval_every, from.history),
+            evaluator: Evaluator::new(ticket.settings.eval_every, from.history, from.curve),
             checkpointer: Checkpointer::new(now, from.state.step),
             meter: None,
             phase: Phase::Training,
@@ -282,6 +282,10 @@ impl JobRun {
         self.evaluator.history()
     }
 
+    pub fn curve(&self) -> &Curve {
+        self.evaluator.curve()
+    }
+
     pub fn roster(&self) -> &Roster {
         &self.roster
     }
@@ -321,14 +325,14 @@ impl JobRun {
             Ending::Failed(reason) => (Some(Outcome::Failed { reason }), step),
             Ending::Stopped { saved_steps } => (None, saved_steps),
         };
-        Progress { outcome, step, history: self.history().clone() }
+        Progress { outcome, step, history: self.history().clone(), curve: self.curve().clone() }
     }
 
     /// The record's status, with what only an open job knows.
     pub fn status(&self, record: &Record) -> wire::JobStatus {
         let (plan, step) = (&self.job.plan, self.step());
-        let last_epoch = Epoch::last_of(self.history());
-        let status = Record { step, last_epoch, ..record.clone() }.status();
+        let (last_epoch, curve_end) = (Epoch::last_of(self.history()), self.curve().end());
+        let status = Record { step, last_epoch, curve_end, ..record.clone() }.status();
         if !record.should_run() {
             return status;
         }

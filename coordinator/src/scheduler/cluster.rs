@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use anyhow::anyhow;
 use lockstep_common::{Job, Tensor};
-use lockstep_jobs::{DesiredState, Epoch};
+use lockstep_jobs::{Curve, DesiredState, Epoch};
 use lockstep_proto::wire::{self, report};
 use lockstep_proto::{WorkerChange, WorkerState};
 
@@ -98,6 +98,11 @@ impl Cluster {
     /// An open job, and its epochs so far.
     pub fn open_job(&self, id: &str) -> Option<(&Arc<Job>, &VecDeque<Epoch>)> {
         self.runs.get(&self.queue.run_of(id)?).map(|run| (run.job(), run.history()))
+    }
+
+    /// An open job's learning curve so far.
+    pub fn open_curve(&self, id: &str) -> Option<&Curve> {
+        self.runs.get(&self.queue.run_of(id)?).map(JobRun::curve)
     }
 
     /// The memory that the open jobs leave.

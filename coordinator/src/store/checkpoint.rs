@@ -9,7 +9,7 @@ use std::io::{BufRead, BufReader, Read};
 use std::path::Path;
 
 use lockstep_common::{ARITHMETIC_VERSION, Job, State};
-use lockstep_jobs::Epoch;
+use lockstep_jobs::{Curve, Epoch};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
@@ -26,6 +26,8 @@ pub(super) struct Header {
     epoch_loss: f64,
     epoch_samples: u64,
     pub history: VecDeque<Epoch>,
+    #[serde(default)]
+    pub curve: Curve,
 }
 
 pub enum Unusable {
@@ -35,7 +37,7 @@ pub enum Unusable {
     Incompatible(String),
 }
 
-pub fn encode(job: &Job, Checkpoint { state, history }: &Checkpoint) -> Vec<u8> {
+pub fn encode(job: &Job, Checkpoint { state, history, curve }: &Checkpoint) -> Vec<u8> {
     let header = serde_json::json!(Header {
         job: job.id.clone(),
         arithmetic: ARITHMETIC_VERSION,
@@ -43,6 +45,7 @@ pub fn encode(job: &Job, Checkpoint { state, history }: &Checkpoint) -> Vec<u8> 
         epoch_loss: state.epoch_loss,
         epoch_samples: state.epoch_samples,
         history: history.clone(),
+        curve: curve.clone(),
     });
     let mut bytes = format!("{FIRST_LINE}\n{header}\n").into_bytes();
     bytes.reserve(size_of_val(&state.values[..]) + Sha256::output_size());
@@ -64,7 +67,7 @@ pub fn decode(job: &Job, bytes: &[u8]) -> Result<Checkpoint, Unusable> {
     if first_line != FIRST_LINE.as_bytes() {
         return Err(incompatible("it has the format of a later release"));
     }
-    let Header { job: id, arithmetic, step, epoch_loss, epoch_samples, history } =
+    let Header { job: id, arithmetic, step, epoch_loss, epoch_samples, history, curve } =
         serde_json::from_slice(header).map_err(|_| Unusable::Damaged)?;
     if id != job.id {
         return Err(incompatible("it belongs to another job"));
@@ -78,7 +81,7 @@ pub fn decode(job: &Job, bytes: &[u8]) -> Result<Checkpoint, Unusable> {
     let values = buffers.flat_map(|bytes| network.pack(&bytemuck::pod_collect_to_vec(bytes)));
     let state = State { step, epoch_loss, epoch_samples, values: Vec::from_iter(values).into() };
     state.check(&job.plan).map_err(|_| Unusable::Damaged)?;
-    Ok(Checkpoint { state, history })
+    Ok(Checkpoint { state, history, curve })
 }
 
 /// The header of a checkpoint that is whole, or `None`. It keeps no tensor in memory.

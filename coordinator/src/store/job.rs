@@ -129,7 +129,8 @@ impl JobFolder {
         };
         self.write_checkpoint(job, checkpoint)?;
         let outcome = Some(Outcome::Done { fingerprint: fingerprint.clone() });
-        let progress = Progress { outcome, step, history: checkpoint.history.clone() };
+        let Checkpoint { history, curve, .. } = checkpoint.clone();
+        let progress = Progress { outcome, step, history, curve };
         self.write_outcome(&StoredOutcome { progress, model_sha256 })?;
         Ok(Some(fingerprint))
     }
@@ -224,8 +225,8 @@ pub(super) fn progress(folder: &Path) -> Progress {
     let progress = outcome.map(|stored| stored.progress);
     let progress = progress.filter(|ended| !ended.is_done() || folder.join(MODEL).exists());
     let of_checkpoint = || {
-        let Header { step, history, .. } = newest_header(folder).ok()??;
-        Some(Progress { outcome: None, step, history })
+        let Header { step, history, curve, .. } = newest_header(folder).ok()??;
+        Some(Progress { outcome: None, step, history, curve })
     };
     progress.or_else(of_checkpoint).unwrap_or_default()
 }

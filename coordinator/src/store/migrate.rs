@@ -9,9 +9,9 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use itertools::Itertools;
-use lockstep_common::natural_order;
+use lockstep_common::{Recipe, natural_order};
 use lockstep_files as files;
-use lockstep_jobs::{Submission, SubmittedJob, Ticket};
+use lockstep_jobs::{Submission, SubmittedJob, Ticket, recipe_entries};
 use serde::Deserialize;
 use tracing::warn;
 
@@ -54,7 +54,12 @@ pub(super) fn read_tickets(folders: &[PathBuf]) -> Result<(Vec<Ticket>, Vec<Subm
     }
     old.sort_by_key(|job| (job.ticket.submission, job.ticket.place));
     let submissions = submissions(&old);
-    Ok((old.into_iter().map(|job| job.ticket).collect(), submissions))
+    let with_data_name = |TicketV1 { mut ticket, .. }| {
+        let recipe = Recipe::parse(&ticket.recipe, &[]);
+        ticket.data_summary.name = recipe.as_ref().map(Ticket::data_name).unwrap_or_default();
+        ticket
+    };
+    Ok((old.into_iter().map(with_data_name).collect(), submissions))
 }
 
 /// A damaged one is passed over, since the job's checkpoint brings it back.
@@ -130,17 +135,15 @@ fn sweep(id: &str, old: &[TicketV1]) -> Submission {
 
 /// The job as a member of a sweep, if it differs from `member` only in the keys of `settings`.
 fn lookalike(job: &Ticket, member: &Ticket, settings: &[String]) -> Option<SubmittedJob> {
-    fn entries(ticket: &Ticket) -> impl Iterator<Item = (&str, &str)> {
-        ticket.recipe.lines().filter_map(|line| line.split_once(" = "))
-    }
+    let [own, members] = [job, member].map(|ticket| || recipe_entries(&ticket.recipe));
     let keys: Vec<_> = settings.iter().filter_map(|text| Some(text.split_once('=')?.0)).collect();
     // The data's path is no part of a job, and the shards follow from a batch size that is swept.
     let is_fixed = |(key, _): &(&str, _)| !keys.contains(key) && !["data", "shards"].contains(key);
     let is_alike = (&job.data, &job.start) == (&member.data, &member.start)
-        && entries(job).filter(is_fixed).eq(entries(member).filter(is_fixed));
+        && own().filter(is_fixed).eq(members().filter(is_fixed));
     let setting = |key: &&str| {
-        let (_, value) = entries(job).find(|(other, _)| other == key)?;
-        Some(format!("{key}={}", value.replace([' ', '"'], "")))
+        let (_, value) = own().find(|(other, _)| other == key)?;
+        Some(format!("{key}={value}"))
     };
     let settings = keys.iter().map(setting).collect::<Option<_>>()?;
     is_alike.then(|| SubmittedJob { job: job.id.clone(), settings })

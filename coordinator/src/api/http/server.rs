@@ -13,6 +13,7 @@ use axum::routing::get;
 use axum::serve::{IncomingStream, Listener};
 use axum::{Json, Router};
 use lockstep_common::Kernels;
+use lockstep_jobs::Curve;
 use lockstep_proto::{Token, wire};
 use serde::Deserialize;
 use tokio::net::TcpListener;
@@ -57,6 +58,7 @@ pub(crate) fn serve(
         .route("/status", get(status))
         .route("/metrics", get(metrics))
         .route("/jobs/{id}/epochs", get(epochs))
+        .route("/jobs/{id}/curve", get(curve))
         .route_layer(access(is_status_public));
     let result_routes = models::routes(jobs.clone(), kernels)?
         .route("/signed-in", get(async || StatusCode::NO_CONTENT))
@@ -89,6 +91,10 @@ async fn epochs(
     Query(query): Query<EpochsQuery>,
 ) -> Answer<Json<Vec<wire::Epoch>>> {
     Ok(Json(jobs.epochs(id, query.after).await?))
+}
+
+async fn curve(State(jobs): Jobs, Path(id): Path<String>) -> Answer<Json<Curve>> {
+    Ok(Json(jobs.curve(id).await?))
 }
 
 async fn file(
