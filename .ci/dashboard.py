@@ -50,8 +50,8 @@ class Cluster:
         self.processes.append(process)
         return process
 
-    def worker(self, name):
-        return self.start("worker", "--threads", "1", "--name", name)
+    def worker(self, name, threads=1):
+        return self.start("worker", "--threads", str(threads), "--name", name)
 
     def run(self, words):
         command = [BINARY, *words.split()]
@@ -133,10 +133,11 @@ def watch_a_job(cluster, browser):
     job = cluster.json("submit quick --set epochs=1000 --spread all")["id"]
     browser.until("curves", lambda: len(browser.all("#loss .series circle")) >= 2)
     cluster.worker("worker-2")
-    doomed = cluster.worker(MARKUP)
+    doomed = cluster.worker(MARKUP, threads=len(os.sched_getaffinity(0)))
     browser.has("#workers [data-state=working]", 3)
     browser.has("#workers .own", 8)
     browser.says("#workers", MARKUP)
+    browser.says("#warnings", "3 worker(s) on the machine of worker-1")
     browser.says("#step", "transfer")
     cluster.check_metrics()
     doomed.kill()
@@ -148,6 +149,7 @@ def watch_a_job(cluster, browser):
     browser.shoot("running")
     cluster.run(f"cancel {job}")
     browser.says("#headline", "cancelled")
+    browser.has("#warnings p", 0)
     browser.says("#usage", "transfer")
     first_epoch = [cell.text for cell in browser.all("#usage tbody tr:last-child td")]
     assert first_epoch[:2] == ["1", "1"] and first_epoch[-1].endswith(" MiB"), first_epoch

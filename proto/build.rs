@@ -24,7 +24,8 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let out = PathBuf::from(std::env::var("OUT_DIR")?);
     std::fs::write(out.join("descriptors.bin"), descriptors.encode_to_vec())?;
 
-    let mut builder = tonic_prost_build::configure().bytes(".");
+    // Every report is as large as the largest kind, so a greeting must stay small.
+    let mut builder = tonic_prost_build::configure().bytes(".").boxed(".lockstep.v1.Hello.machine");
     for message in JSON_MESSAGES {
         let derive = "#[derive(serde::Serialize, serde::Deserialize)]";
         builder = builder.message_attribute(format!(".lockstep.v1.{message}"), derive);

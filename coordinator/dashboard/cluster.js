@@ -13,7 +13,8 @@ export function showSummary({ jobs, workers }) {
   show("summary", `${plural(connected, "worker")} · ${plural(running, "job")} running`);
 }
 
-export function showWorkers({ workers }) {
+export function showWorkers({ workers, warnings }) {
+  show("warnings", warnings.map((text) => element("p", {}, text)));
   // Every shard of a running job has an owner, so its workers' shards add up to the job's.
   const shardsOf = new Map();
   for (const { job, shards } of workers) shardsOf.set(job, (shardsOf.get(job) ?? 0) + shards.length);

@@ -7,12 +7,13 @@ use lockstep_common::{ARITHMETIC_VERSION, Job, Kernels, Node, Plan, Recipe, Shap
 use crate::wire::{self, PROTOCOL_VERSION};
 
 impl wire::Hello {
-    /// Fills in the fields that must be the same on a worker and on its coordinator.
+    /// Fills in the machine, and the fields that must be the same on a worker and its coordinator.
     pub fn of_this_process(kernels: Kernels) -> Result<Self> {
         Ok(Self {
             protocol_version: PROTOCOL_VERSION,
             arithmetic_version: ARITHMETIC_VERSION,
             self_check: lockstep_common::self_check(kernels)?,
+            machine: wire::Machine::of_this_process().map(Box::new),
             ..Self::default()
         })
     }

@@ -2,6 +2,7 @@
 
 mod address;
 mod convert;
+mod machine;
 mod states;
 mod text;
 mod usage;

@@ -199,8 +199,13 @@ impl World {
                     (self.connections_made, process.cache_bytes, process.memory_bytes);
                 process.connection = Some(id);
                 coordinator.links.insert(id, Link { process: index, ..Link::default() });
-                let profile =
-                    Profile { name: index.to_string(), threads: 1, cache_bytes, memory_bytes };
+                let profile = Profile {
+                    name: index.to_string(),
+                    threads: 1,
+                    cache_bytes,
+                    memory_bytes,
+                    machine: None,
+                };
                 self.tell(Event::Joined(id, profile));
             }
         }

@@ -58,8 +58,8 @@ pub fn render(status: &wire::Status, all: bool, screen: Screen) -> String {
     lines.map(|line| truncate_str(&line, screen.columns, "…").into_owned()).join("\n")
 }
 
-/// The running jobs, the other jobs, the workers and the events.
-fn lists(status: &wire::Status, all: bool, columns: usize) -> [List; 4] {
+/// The running jobs, the other jobs, the workers, the warnings and the events.
+fn lists(status: &wire::Status, all: bool, columns: usize) -> [List; 5] {
     let (running, others): (Vec<_>, Vec<_>) =
         status.jobs.iter().partition(|job| job.state() == JobState::Running);
     let running = running.into_iter().map(|job| job_lines(job, columns)).collect();
@@ -83,6 +83,10 @@ fn lists(status: &wire::Status, all: bool, columns: usize) -> [List; 4] {
         workers.heading = vec!["no workers".to_owned()];
     }
 
+    let warning = |text: &String| wrap("", &format!("warning: {text}"), columns);
+    let warnings = status.warnings.iter().map(warning).collect();
+    let warnings = List::new(Vec::new(), warnings, "warning(s)");
+
     let event = |event: &wire::WorkerEvent| {
         let age = Duration::try_from_secs_f64(event.seconds_ago).unwrap_or_default();
         wrap("", &format!("{} ago  {event}", HumanDuration(age)), columns)
@@ -90,7 +94,7 @@ fn lists(status: &wire::Status, all: bool, columns: usize) -> [List; 4] {
     let events = status.events.iter().rev().take(if all { usize::MAX } else { EVENTS_LISTED });
     let events = List::new(Vec::new(), events.map(event).collect(), "event(s)");
     jobs.shown = jobs.shown.min(if all { usize::MAX } else { JOBS_LISTED });
-    [running, jobs, workers, events]
+    [running, jobs, workers, warnings, events]
 }
 
 impl List {

@@ -95,3 +95,28 @@ fn a_learning_curve_is_served_while_it_grows_and_carries_on_after_a_restart() {
     assert!(after.starts_with(&before) && after.len() > before.len());
     assert!(after.iter().zip(1..).all(|(point, number)| point["step"] == 1000 * number));
 }
+
+#[cfg(target_os = "linux")]
+#[test]
+fn the_status_says_when_threads_at_work_outnumber_the_cores() {
+    use rustix::thread::{CpuSet, sched_getcpu, sched_setaffinity};
+
+    use crate::support::wait_for;
+
+    let site = Site::new();
+    let _coordinator = site.idle_coordinator();
+    // A process inherits the cores of the thread that starts it.
+    let pinned = || {
+        let mut one_core = CpuSet::new();
+        one_core.set(sched_getcpu());
+        sched_setaffinity(None, &one_core).unwrap();
+        ["a", "b"].map(|name| site.worker(name))
+    };
+    let _workers = std::thread::scope(|scope| scope.spawn(pinned).join().unwrap());
+    site.until_worker("a", "idle");
+    assert_eq!(site.until_worker("b", "idle")["warnings"], json!([]));
+
+    site.submit(&format!("{ENDLESS} --spread 2"));
+    let warning = "have 2 threads at work on 1 core(s)";
+    wait_for("the warning", || site.succeed("status").contains(warning).then_some(()));
+}

@@ -28,6 +28,7 @@ pub struct Profile {
     pub threads: u32,
     pub cache_bytes: u64,
     pub memory_bytes: u64,
+    pub machine: Option<Box<wire::Machine>>,
 }
 
 #[derive(Default)]

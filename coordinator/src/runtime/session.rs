@@ -85,7 +85,7 @@ impl Sessions {
         let (id, handle) = (self.next_id.fetch_add(1, Ordering::Relaxed), self.handle.clone());
         let wire::Hello { threads, cache_bytes, wants_shared_memory, .. } = hello;
         let memory_bytes = hello.memory_bytes.unwrap_or(u64::MAX);
-        let profile = Profile { name, threads, cache_bytes, memory_bytes };
+        let profile = Profile { name, threads, cache_bytes, memory_bytes, machine: hello.machine };
         let folder = self.shared_memory.clone().filter(|_| wants_shared_memory);
         let (orders, queue) = mpsc::channel(ORDERS_QUEUED);
         let (offering, offers) = mpsc::channel(ORDERS_QUEUED);

@@ -7,7 +7,9 @@ use lockstep_jobs::{Submission, check_fits};
 use lockstep_proto::{WorkerState, wire};
 
 use super::cluster::Cluster;
+use super::crowding;
 use super::queue::JobQueue;
+use crate::placement::worker::Profile;
 use crate::record::Record;
 use crate::time::Time;
 
@@ -16,10 +18,14 @@ pub fn status(cluster: &Cluster, now: Time) -> wire::Status {
     let has_jobs =
         |submission: &&Submission| submission.job_ids().any(|id| queue.record(id).is_some());
     let latest = queue.submissions().iter().rfind(has_jobs);
+    let (profiles, connected): (Vec<_>, Vec<_>) = connected_workers(cluster).unzip();
+    let is_working = |status: &wire::WorkerStatus| status.state.parse() == Ok(WorkerState::Working);
+    let working = profiles.into_iter().zip(&connected).filter(|(_, status)| is_working(status));
     wire::Status {
+        warnings: crowding::warnings(working.map(|(profile, _)| profile)),
         latest: latest.map(|latest| latest.id.clone()).unwrap_or_default(),
         jobs: jobs(cluster),
-        workers: workers(cluster),
+        workers: connected.into_iter().chain(cluster.pool.departed.iter().cloned()).collect(),
         events: cluster.pool.events(now).collect(),
     }
 }
@@ -57,8 +63,8 @@ fn sweep_points(queue: &JobQueue) -> HashMap<&str, Vec<wire::SweepPoint>> {
     points
 }
 
-/// In the order in which they joined, and then those that are gone.
-fn workers(cluster: &Cluster) -> Vec<wire::WorkerStatus> {
+/// In the order in which they joined.
+fn connected_workers(cluster: &Cluster) -> impl Iterator<Item = (&Profile, wire::WorkerStatus)> {
     let (pool, runs) = (&cluster.pool, &cluster.runs);
     let why_free = if cluster.is_opening() {
         "a job is being read from the disk"
@@ -69,10 +75,12 @@ fn workers(cluster: &Cluster) -> Vec<wire::WorkerStatus> {
     };
     let mut connected = BTreeMap::new();
     for (&id, worker) in &pool.free {
-        connected.insert(id, worker.status(WorkerState::Idle, why_free));
+        connected.insert(id, (&worker.profile, worker.status(WorkerState::Idle, why_free)));
     }
     for run in runs.values() {
-        connected.extend(run.roster().workers().keys().map(|&id| (id, run.worker_status(id))));
+        for (&id, worker) in run.roster().workers() {
+            connected.insert(id, (&worker.profile, run.worker_status(id)));
+        }
     }
-    connected.into_values().chain(pool.departed.iter().cloned()).collect()
+    connected.into_values()
 }
