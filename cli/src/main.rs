@@ -1,8 +1,8 @@
 //! The `lockstep` command.
 
-mod children;
 mod commands;
 mod flags;
+mod local_workers;
 mod output;
 mod signals;
 mod stdin;

@@ -11,6 +11,7 @@ mod fetch;
 mod import;
 mod predict;
 mod recipes;
+mod scale;
 mod status;
 mod submit;
 mod token;
@@ -55,6 +56,7 @@ pub struct Lockstep {
 #[derive(Subcommand)]
 enum Command {
     Train(train::Train),
+    Scale(scale::Scale),
     Coordinator(coordinator::Coordinator),
     Worker(worker::Worker),
     Status(status::Status),
@@ -87,14 +89,14 @@ enum Command {
 impl Lockstep {
     pub fn run(self) -> Result<ExitCode> {
         let log_filter = match self.command {
-            Command::Train(_) => "warn,lockstep_coordinator::store=info",
+            Command::Train(_) | Command::Scale(_) => "warn,lockstep_coordinator::store=info",
             _ => "warn,lockstep=info",
         };
         terminal::start_log(log_filter, self.log_format);
         // Each worker takes a descriptor, and the usual soft limit is 256 or 1,024.
         let _ = rlimit::increase_nofile_limit(u64::MAX);
         let mut runtime = Builder::new_current_thread();
-        if let Command::Train(_) | Command::Coordinator(_) = self.command {
+        if let Command::Train(_) | Command::Scale(_) | Command::Coordinator(_) = self.command {
             // Passing a step's messages between threads costs time, so use one thread per 4 cores.
             // Rayon counts the cores, so that RAYON_NUM_THREADS sizes this pool too.
             runtime = Builder::new_multi_thread();
@@ -108,6 +110,7 @@ impl Command {
     async fn run(self) -> Result<ExitCode> {
         match self {
             Self::Train(train) => return train.run().await,
+            Self::Scale(scale) => return scale.run().await,
             Self::Coordinator(coordinator) => coordinator.run().await,
             Self::Worker(worker) => worker.run().await,
             Self::Status(status) => status.run().await,

@@ -12,13 +12,12 @@ use lockstep_common::limits;
 use lockstep_coordinator::{Ending, Handle, JobFolder, Notice};
 use lockstep_jobs::{LATEST, MODEL, RESULTS, Selection, Submission, Ticket};
 use lockstep_proto::{JobState, wire::JobStatus};
-use tokio::process::Command;
 
 use crate::flags::{self, ComputeFlags, Connection, JobFlags, SweepFlags};
 use crate::output::files::{Content, Force, Outputs};
 use crate::output::terminal::{self, PROGRESS};
 use crate::output::{report::Report, results, sweep};
-use crate::{children::Children, signals::StopSignals};
+use crate::{local_workers::LocalWorkers, signals::StopSignals};
 
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(100);
 
@@ -95,10 +94,7 @@ impl Train {
         let (kernels, shared) = (self.compute.kernels(), self.compute.shared_memory());
         let local =
             LocalCoordinator::start(inputs, submission, jobs, kernels, memory, shared).await?;
-        let mut children = Children::default();
-        for number in 1..=workers {
-            children.spawn(self.worker_command(number, threads, &local)?)?;
-        }
+        let mut children = LocalWorkers::start(&local, &size, &self.compute, &[])?;
 
         terminal::start_progress()?;
         let handle = local.handle.clone();
@@ -166,7 +162,7 @@ impl Train {
     async fn supervise(
         &self,
         handle: &Handle,
-        children: &mut Children,
+        children: &mut LocalWorkers,
         mut signals: StopSignals,
         report: &Report,
     ) -> Result<ExitCode> {
@@ -183,28 +179,10 @@ impl Train {
             }
         }
     }
-
-    fn worker_command(
-        &self,
-        number: usize,
-        threads: usize,
-        local: &LocalCoordinator,
-    ) -> Result<Command> {
-        let mut command = Command::new(std::env::current_exe()?);
-        command
-            .args(["worker", "--exit-with-stdin", "--coordinator", &local.address.to_string()])
-            .args(["--name", &format!("local-{number}"), "--threads", &threads.to_string()])
-            .env(flags::TOKEN_VARIABLE, local.token.reveal())
-            .env("LOCKSTEP_LOG", "error")
-            // Its own process group keeps Ctrl-C from it, so it can still hand back a lease.
-            .process_group(0);
-        self.compute.pass_to(&mut command);
-        Ok(command)
-    }
 }
 
 /// A job that has begun can do without a worker, but it starts only with all of them.
-fn check_worker_exit(exit: ExitStatus, children: &Children, jobs: &[JobStatus]) -> Result<()> {
+fn check_worker_exit(exit: ExitStatus, children: &LocalWorkers, jobs: &[JobStatus]) -> Result<()> {
     if jobs.iter().any(|job| job.step < job.steps && !job.state().has_ended()) {
         ensure!(!children.is_empty(), "the last worker has ended ({exit})");
         let has_begun = jobs.iter().any(|job| job.state() != JobState::Waiting || job.step > 0);

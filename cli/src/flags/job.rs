@@ -34,7 +34,7 @@ pub struct JobFlags {
 
 /// All that decides a job's result.
 #[derive(Args, Default, PartialEq)]
-struct JobDefinition {
+pub struct JobDefinition {
     /// A built-in recipe (see `lockstep recipes`) or a TOML file; - reads stdin
     recipe: Option<String>,
 
@@ -78,6 +78,23 @@ impl JobFlags {
         self.definition != JobDefinition::default()
     }
 
+    /// As [`JobDefinition::load`], with the flags that say how the job is run.
+    pub async fn load(
+        &self,
+        default_recipe: &str,
+        sweep_axes: &[String],
+        connection: Option<&Connection>,
+    ) -> Result<(JobRequest, Vec<PathBuf>)> {
+        let (mut request, paths) =
+            self.definition.load(default_recipe, sweep_axes, connection).await?;
+        self.spread.write_to(&mut request.submission);
+        request.submission.eval_every = self.eval_every.map_or(0, NonZeroU64::get);
+        request.submission.fresh = self.fresh;
+        Ok((request, paths))
+    }
+}
+
+impl JobDefinition {
     /// Reads the recipe, the data and any starting model. With a `connection`, `--from` may name a
     /// coordinator's job. Also returns the files and folders that it has read.
     pub async fn load(
@@ -86,7 +103,7 @@ impl JobFlags {
         sweep_axes: &[String],
         connection: Option<&Connection>,
     ) -> Result<(JobRequest, Vec<PathBuf>)> {
-        let JobDefinition { recipe, set, data, test_data, shape, from } = &self.definition;
+        let Self { recipe, set, data, test_data, shape, from } = self;
         let name = recipe.as_deref().unwrap_or(default_recipe);
         let (text, points) = (recipe_text(name)?, grid::points(sweep_axes, set)?);
         let parse = |point: &Vec<String>| {
@@ -116,14 +133,11 @@ impl JobFlags {
             let changes = base.as_ref().map_or_else(as_given, |base| changes(base, &recipe));
             wire::Variant { recipe: recipe.to_toml(), settings, changes }
         });
-        let mut submission = wire::Submission {
+        let submission = wire::Submission {
             name: job_name(name),
             variants: variants.collect(),
-            eval_every: self.eval_every.map_or(0, NonZeroU64::get),
-            fresh: self.fresh,
             ..wire::Submission::default()
         };
-        self.spread.write_to(&mut submission);
         let inputs = Inputs { data: loaded.into(), start };
         let paths = [Some(name.into()), data, test_data.clone(), from.clone()];
         Ok((JobRequest { submission, inputs, start_file }, paths.into_iter().flatten().collect()))

@@ -8,7 +8,7 @@ mod samples;
 
 pub use compute::ComputeFlags;
 pub use connection::{Connection, GRPC_ADDRESS, HTTP_ADDRESS, TOKEN_VARIABLE};
-pub use job::{JobFlags, SweepFlags, built_in_recipe};
+pub use job::{JobDefinition, JobFlags, SweepFlags, built_in_recipe};
 pub use model::{JOB_ID_HEADING, ModelFlags};
 pub use samples::SampleFlags;
 

@@ -3,7 +3,7 @@
 use anyhow::Result;
 use itertools::{Itertools, chain};
 use lockstep::grid::split_setting;
-use lockstep_formats::chart::{self, Panel, Series};
+use lockstep_formats::chart::{self, Kind, Panel, Series};
 use lockstep_formats::write;
 use lockstep_jobs::Selection;
 use lockstep_proto::{JobState, wire::JobStatus};
@@ -64,7 +64,7 @@ fn panel<'a>(sweep: &Selection, axis: usize, key: &'a str) -> Panel<'a> {
             }
         }
     }
-    Panel { x_label: key, y_label: "validation accuracy (%)", ticks, series }
+    Panel { kind: Kind::Lines, x_label: key, y_label: "validation accuracy (%)", ticks, series }
 }
 
 /// The figures of a job that is not done are left out, since they cannot be compared.

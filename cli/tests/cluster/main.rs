@@ -13,6 +13,7 @@ mod pods;
 mod proxy;
 mod release;
 mod rounds;
+mod scale;
 mod security;
 mod support;
 mod sweep;

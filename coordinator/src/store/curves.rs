@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use anyhow::Result;
 use itertools::chain;
-use lockstep_formats::chart::{self, Panel, Series};
+use lockstep_formats::chart::{self, Kind, Panel, Series};
 use lockstep_formats::write;
 use lockstep_jobs::Epoch;
 use lockstep_proto::wire::Usage;
@@ -42,7 +42,13 @@ pub(super) fn svg(history: &VecDeque<Epoch>) -> Result<String> {
         name: name.to_owned(),
         points: history.iter().filter_map(|epoch| Some((epoch.epoch, value(epoch)?))).collect(),
     };
-    let panel = |y_label, series| Panel { x_label: "epoch", y_label, ticks: Vec::new(), series };
+    let panel = |y_label, series| Panel {
+        kind: Kind::Lines,
+        x_label: "epoch",
+        y_label,
+        ticks: Vec::new(),
+        series,
+    };
     let accuracies = vec![
         series("test", |epoch| Some(100.0 * epoch.scores.test_accuracy)),
         series("validation", |epoch| Some(100.0 * epoch.scores.validation_accuracy?)),
