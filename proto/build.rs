@@ -25,7 +25,10 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     std::fs::write(out.join("descriptors.bin"), descriptors.encode_to_vec())?;
 
     // Every report is as large as the largest kind, so a greeting must stay small.
-    let mut builder = tonic_prost_build::configure().bytes(".").boxed(".lockstep.v1.Hello.machine");
+    let mut builder = tonic_prost_build::configure()
+        .bytes(".")
+        .btree_map(".")
+        .boxed(".lockstep.v1.Hello.machine");
     for message in JSON_MESSAGES {
         let derive = "#[derive(serde::Serialize, serde::Deserialize)]";
         builder = builder.message_attribute(format!(".lockstep.v1.{message}"), derive);

@@ -33,8 +33,9 @@ pub use model::prediction::{Evaluation, Prediction, evaluate};
 pub use random::{Purpose, Random};
 pub use tensor::{Line, PARALLEL_LINES, Tensor};
 pub use train::recipe::{self, Recipe};
-pub use train::state::{Diverged, State, Sum};
-pub use train::{job::Job, plan::Plan, self_check::self_check, trainer::Trainer, tree::Node};
+pub use train::state::{Diverged, PartSums, State, update_parts};
+pub use train::tree::{Node, Sum, add_losses, add_sums};
+pub use train::{job::Job, plan::Plan, self_check::self_check, trainer::Trainer};
 
 /// Rises whenever the same recipe, data and seed would give other bits.
 pub const ARITHMETIC_VERSION: u32 = 1;

@@ -1,6 +1,6 @@
 //! Flat buffers of floats, aligned for the kernels and cheap to share.
 
-use std::ops::Deref;
+use std::ops::{Deref, Range};
 use std::sync::Arc;
 
 use bytemuck::{Pod, Zeroable};
@@ -33,7 +33,7 @@ pub const PARALLEL_LINES: usize = 16 << 10;
 #[derive(Clone)]
 pub struct Tensor {
     storage: Arc<Storage>,
-    len: usize,
+    lines: Range<usize>,
 }
 
 enum Storage {
@@ -44,12 +44,19 @@ enum Storage {
 impl Tensor {
     /// A view of memory that `lender` owns. `lender` is dropped with the last clone.
     pub fn lent(lender: impl AsRef<[Line]> + Send + Sync + 'static) -> Self {
-        Self { len: lender.as_ref().len(), storage: Arc::new(Storage::Lent(Box::new(lender))) }
+        let lines = 0..lender.as_ref().len();
+        Self { storage: Arc::new(Storage::Lent(Box::new(lender))), lines }
     }
 
-    /// The first `lines` lines, shared with `self`.
-    pub fn prefix(&self, lines: usize) -> Self {
-        Self { storage: self.storage.clone(), len: self[..lines].len() }
+    /// Some of its lines, shared with `self`.
+    pub fn slice(&self, lines: Range<usize>) -> Self {
+        let start = self.lines.start + lines.start;
+        Self { storage: self.storage.clone(), lines: start..start + self[lines].len() }
+    }
+
+    /// Whether no clone or slice of it lives.
+    pub fn is_unique(&mut self) -> bool {
+        Arc::get_mut(&mut self.storage).is_some()
     }
 
     /// Makes the memory this tensor's own, by copying it if it is shared or lent.
@@ -58,7 +65,7 @@ impl Tensor {
             *self = self.to_vec().into();
         }
         match Arc::get_mut(&mut self.storage) {
-            Some(Storage::Owned(lines)) => &mut lines[..self.len],
+            Some(Storage::Owned(lines)) => &mut lines[self.lines.clone()],
             _ => unreachable!("a new tensor owns its memory"),
         }
     }
@@ -72,7 +79,7 @@ impl Default for Tensor {
 
 impl From<Vec<Line>> for Tensor {
     fn from(lines: Vec<Line>) -> Self {
-        Self { len: lines.len(), storage: Arc::new(Storage::Owned(lines)) }
+        Self { lines: 0..lines.len(), storage: Arc::new(Storage::Owned(lines)) }
     }
 }
 
@@ -81,8 +88,8 @@ impl Deref for Tensor {
 
     fn deref(&self) -> &[Line] {
         match &*self.storage {
-            Storage::Owned(lines) => &lines[..self.len],
-            Storage::Lent(lender) => &(**lender).as_ref()[..self.len],
+            Storage::Owned(lines) => &lines[self.lines.clone()],
+            Storage::Lent(lender) => &(**lender).as_ref()[self.lines.clone()],
         }
     }
 }
@@ -95,7 +102,7 @@ impl AsRef<[u8]> for Tensor {
 
 impl std::fmt::Debug for Tensor {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "Tensor({} lines)", self.len)
+        write!(f, "Tensor({} lines)", self.len())
     }
 }
 

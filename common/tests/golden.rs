@@ -2,7 +2,9 @@
 
 use std::path::Path;
 
-use lockstep_common::{Data, Job, Kernels, Line, Node, Recipe, State, Sum, self_check};
+use lockstep_common::{
+    Data, Job, Kernels, Line, Node, Recipe, State, Sum, add_losses, self_check, update_parts,
+};
 use lockstep_formats::{Source, Split};
 
 const GOLDEN: [(&str, &str); 10] = [
@@ -41,23 +43,32 @@ fn job(settings: &str) -> Job {
         .unwrap()
 }
 
-/// Sums each shard apart, as the largest cluster would, and updates the tiles in ranges.
+/// Sums each shard apart from a published state, as the largest cluster would, and updates parts
+/// that end inside tiles, out of order.
 fn train_by_shard(job: &Job) -> State {
     let (plan, kernels) = (&job.plan, Kernels::vector());
     let (mut trainer, mut state) = (job.trainer(kernels), job.first_state());
+    let mut published = state.parameters(plan);
     while state.step < plan.steps() {
-        let sum = |shard| {
-            let node = Node::new(shard, 1, plan.shards()).unwrap();
-            let mut values = vec![Line::ZERO; plan.network.lines()];
-            let loss = trainer.sum(&state.parameters(plan), state.step, node, &mut values);
-            Sum { node, loss, values: values.into() }
+        let nodes = (0..plan.shards()).map(|shard| Node::new(shard, 1, plan.shards()).unwrap());
+        let (sums, losses): (Vec<Sum>, Vec<f64>) =
+            nodes.clone().map(|node| trainer.sum(&published, state.step, node)).unzip();
+        let part = |lines: std::ops::Range<usize>| {
+            let slice = |sum: &Sum| Sum { values: sum.values.slice(lines.clone()), ..*sum };
+            (lines.start, sums.iter().map(slice).collect())
         };
-        let sums: Vec<Sum> = (0..plan.shards()).map(sum).collect();
-        let tiles = plan.network.tile_count();
-        for range in [tiles / 2..tiles, tiles..tiles, 0..1, 1..tiles / 2] {
-            assert!(state.update(plan, kernels, &sums, range));
+        let (lines, mut next) = (plan.network.lines(), vec![Line::ZERO; plan.published_lines()]);
+        let (values, prepared) = next.split_at_mut(plan.state_lines());
+        values.copy_from_slice(&state.values);
+        for parts in [&[part(0..1), part(lines / 2..lines)][..], &[], &[part(1..lines / 2)]] {
+            assert!(update_parts(plan, kernels, state.step, parts, values));
         }
-        state.end_round(plan, &sums, true).unwrap();
+        if !prepared.is_empty() {
+            plan.network.prepare(kernels, values, prepared);
+        }
+        published = next.into();
+        state.values = published.slice(0..plan.state_lines());
+        state.advance(plan, add_losses(nodes.zip(losses)), true).unwrap();
     }
     state
 }

@@ -1,12 +1,11 @@
 //! What the scheduler is told, and what it asks for.
 
-use std::ops::Range;
 use std::sync::Arc;
 
-use lockstep_common::{Job, Kernels, State, Sum, Tensor};
+use lockstep_common::{Job, Kernels, Line, PartSums, Tensor, update_parts};
 use lockstep_jobs::{Epoch, Scores, Submission, Ticket};
-use lockstep_proto::Transport;
 use lockstep_proto::wire::{order, report};
+use lockstep_proto::{Publisher, Transport};
 
 use crate::placement::worker::{Profile, WorkerId};
 use crate::record::{Checkpoint, Progress, Record};
@@ -66,17 +65,21 @@ pub enum Effect {
     Close(Option<Progress>),
 }
 
-/// Adds a round's sums and applies the optimizer, on a range of the model's tiles.
+/// Adds some parts of a round's sums, and applies the optimizer to them.
 pub struct Update {
     pub job: Arc<Job>,
-    pub state: State,
-    /// In ascending order of their nodes.
-    pub sums: Vec<Sum>,
-    pub tiles: Range<usize>,
+    pub step: u64,
+    /// The parameters and the moments. They are copied first if a clone of them lives.
+    pub values: Tensor,
+    /// In ascending order of their lines.
+    pub parts: Vec<PartSums>,
+    /// Whether every other part has been updated.
+    pub is_last: bool,
+    /// Whether the values should lie in shared memory.
+    pub publishes: bool,
 }
 
 pub struct Updated {
-    /// The parameters and the moments.
     pub values: Tensor,
     pub is_finite: bool,
 }
@@ -121,8 +124,25 @@ impl Action {
 }
 
 impl Update {
-    pub fn compute(mut self, kernels: Kernels) -> Updated {
-        let is_finite = self.state.update(&self.job.plan, kernels, &self.sums, self.tiles);
-        Updated { values: self.state.values, is_finite }
+    pub fn compute(self, kernels: Kernels, publisher: &Publisher) -> Updated {
+        let Self { job, step, mut values, parts, is_last, publishes } = self;
+        let update = |values: &mut [Line], prepared: &mut [Line]| {
+            let is_finite = update_parts(&job.plan, kernels, step, &parts, values);
+            if is_last && !prepared.is_empty() {
+                job.plan.network.prepare(kernels, values, prepared);
+            }
+            is_finite
+        };
+        let is_finite = match publishes {
+            true => publisher.change(&mut values, update),
+            false => update(values.make_mut(), &mut []),
+        };
+        Updated { values, is_finite }
+    }
+
+    /// About how many lines it reads, at most.
+    pub fn lines(&self) -> usize {
+        let sums = self.parts.iter().flat_map(|(_, sums)| sums).map(|sum| sum.values.len());
+        sums.sum::<usize>().max(self.values.len())
     }
 }

@@ -67,9 +67,10 @@ pub async fn start(jobs: Jobs, options: Options) -> Result<(Handle, mpsc::Receiv
     let (handle, inputs) = Handle::new();
     let executor = Executor::start(source, kernels, memory_bytes, handle.clone())?;
     let jobs = state.map(|state| Arc::new(JobService::new(state, &executor)));
-    let sessions = Sessions::new(&executor, hello, shared_memory);
+    let sessions = Sessions::new(&executor, hello, shared_memory.clone());
     let cluster = Cluster::new(queue, memory_bytes);
-    let news = driver::start(cluster, kernels, executor, (handle.clone(), inputs)).await;
+    let news =
+        driver::start(cluster, kernels, executor, shared_memory, (handle.clone(), inputs)).await;
 
     let (identity, token) = options.credentials.into_identity_and_token();
     let is_public = |listener: &TcpListener| {

@@ -63,6 +63,7 @@ async fn run_cluster(job: Job, folder: &Path, report: UnboundedSender<Epoch>) ->
         cache_bytes: 0,
         memory_bytes: u64::MAX,
         shared_memory: shared,
+        peer_address: ([0; 4], 0).into(),
         join_timeout: Duration::from_secs(60),
     };
     let on_notice = |_: &Ticket, notice: &Notice| {

@@ -155,11 +155,14 @@ fn join(world: &mut World) {
     let step_time = millis(50) + world.timeline.up_to(millis(400));
     let mut process = Process::new(step_time / plan.recipe.batch_size as u32);
     process.latency = world.timeline.up_to(millis(20));
-    process.shares_memory = world.timeline.random.below(2) == 0;
+    process.shares_memory = world.timeline.random.below(3) == 0;
     // Some links take up to two steps' time for the model, so that a lease's reports queue up.
-    if !process.shares_memory && world.timeline.random.below(3) == 0 {
+    // Those are also what makes adders pay.
+    if !process.shares_memory && world.timeline.random.below(2) == 0 {
         process.time_per_byte = world.timeline.up_to(2 * step_time) / plan.network.bytes() as u32;
     }
+    process.has_port = world.timeline.random.below(8) > 0;
+    process.is_reachable = world.timeline.random.below(5) > 0;
     if plan.shards() > 16 || world.timeline.random.below(3) == 0 {
         process.cache_bytes = world.timeline.random.below(4) * plan.shard_bytes(0) as u64;
     }
@@ -174,7 +177,7 @@ fn inject_fault(world: &mut World) {
         return join(world);
     };
     let (now, until) = (world.now(), world.now() + world.timeline.up_to(millis(4000)));
-    let kinds = if world.jobs.len() > 1 { 26 } else { 20 };
+    let kinds = if world.jobs.len() > 1 { 28 } else { 22 };
     let (fault, coin) =
         (world.timeline.random.below(kinds), world.timeline.random.below(2) as usize);
     let job = world.timeline.random.below(world.jobs.len() as u64) as usize;
@@ -204,7 +207,13 @@ fn inject_fault(world: &mut World) {
                 .into_iter()
                 .for_each(|bytes| bytes.truncate(bytes.len() / 2));
         }
-        (20..=21, _) => world.set_desired(job, [DesiredState::Pause, DesiredState::Cancel][coin]),
+        (20..=21, _) => {
+            // It is cut off from one peer, in one direction or in both.
+            let peer = alive[world.timeline.random.below(alive.len() as u64) as usize];
+            let directions = [(index, peer), (peer, index)].into_iter().take(1 + coin);
+            world.peer_network.cuts.extend(directions.map(|direction| (direction, until)));
+        }
+        (26..=27, _) => world.set_desired(job, [DesiredState::Pause, DesiredState::Cancel][coin]),
         (22..=24, _) => world.set_desired(job, DesiredState::Run),
         (25, _) => [DesiredState::Pause, DesiredState::Run]
             .into_iter()

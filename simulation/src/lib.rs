@@ -3,12 +3,14 @@
 
 #![cfg(test)]
 
+mod peers;
 mod process;
 mod stored_job;
 mod timeline;
 mod world;
 
 // The tests.
+mod adders;
 mod faults;
 mod lending;
 mod placement;

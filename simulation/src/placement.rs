@@ -31,21 +31,6 @@ fn states(world: &World) -> Vec<String> {
     world.status().workers.into_iter().map(|worker| worker.state).collect()
 }
 
-/// The longest time without a further step, within the next two seconds.
-fn stall(world: &mut World) -> Duration {
-    let (mut step, mut moved_at, mut longest) =
-        (world.status().jobs[0].step, world.now(), Duration::ZERO);
-    for _ in 0..2000 {
-        world.run_for(millis(1));
-        longest = longest.max(world.now() - moved_at);
-        let new = world.status().jobs[0].step;
-        if std::mem::replace(&mut step, new) != new {
-            moved_at = world.now();
-        }
-    }
-    longest
-}
-
 /// The steps taken in the next minute.
 fn steps(world: &mut World) -> u64 {
     let before = world.status().jobs[0].step;
@@ -57,13 +42,13 @@ fn steps(world: &mut World) -> u64 {
 fn a_join_a_death_and_a_freeze_barely_pause_the_job() {
     let mut world = cluster(Spread::All, &[USUAL; 3]);
     world.add(Process::new(USUAL));
-    assert!(stall(&mut world) < millis(30));
+    assert!(world.stall() < millis(30));
     assert_eq!(shares(&world), [4, 4, 4, 4]);
 
     world.kill(0);
-    assert!(stall(&mut world) < millis(50));
+    assert!(world.stall() < millis(50));
     world.processes[1].frozen_until = world.now() + millis(3000);
-    assert!(stall(&mut world) < millis(300));
+    assert!(world.stall() < millis(300));
     assert_eq!(states(&world), ["lost", "working", "working", "lost"]);
     world.run_for(millis(1500));
     assert_eq!(states(&world), ["working", "working", "working", "lost"]);
@@ -76,7 +61,7 @@ fn a_lease_moves_to_the_worker_that_stands_by() {
     world.run_for(millis(700));
     assert_eq!(states(&world), ["working", "idle"]);
     world.kill(0);
-    assert!(stall(&mut world) < millis(70));
+    assert!(world.stall() < millis(70));
 }
 
 #[test]
@@ -85,7 +70,7 @@ fn a_number_limits_the_team_and_another_worker_fills_a_gap() {
     assert_eq!(shares(&world), [8, 8, 0, 0]);
     assert_eq!(world.status().workers[3].reason, "the job was given --spread 2");
     world.kill(0);
-    assert!(stall(&mut world) < millis(70));
+    assert!(world.stall() < millis(70));
     assert_eq!(shares(&world), [8, 8, 0, 0]);
     assert_eq!(states(&world), ["working", "working", "idle", "lost"]);
     assert_eq!(shares(&cluster("99".parse().unwrap(), &[USUAL; 2])), [8, 8]);
@@ -98,7 +83,12 @@ fn an_epoch_counts_its_workers_and_every_tensor_that_travelled() {
         let job = job("batch_size = 64\nshards = 16\nepochs = 20", 640);
         let bytes = job.plan.network.bytes() as u64;
         let mut world = World::new(job, spread.parse().unwrap(), 0);
-        (0..5).for_each(|_| _ = world.add(Process::new(USUAL)));
+        for _ in 0..5 {
+            let mut process = Process::new(USUAL);
+            // With adders, the coordinator would move a quarter as many.
+            process.has_port = false;
+            world.add(process);
+        }
         world.run_for(millis(60_000));
         let history = &world.jobs[0].result.as_ref().unwrap().history;
         let found = [&history[10], &history[11]].map(|epoch| {
@@ -167,7 +157,7 @@ fn a_worker_behind_a_slow_link_never_pauses_the_job() {
         distant.time_per_byte = millis(200) / tensor_bytes as u32;
         world.add(distant);
         world.run_for(millis(1000));
-        assert!((0..40).all(|_| stall(&mut world) < millis(100)), "{recipe}");
+        assert!((0..40).all(|_| world.stall() < millis(100)), "{recipe}");
         assert_eq!((states(&world)[0].as_str(), world.status().workers[1].samples), ("working", 0));
     }
 }

@@ -1,7 +1,7 @@
 //! A worker process and its link. A connection keeps its messages in order, as TCP does, but those
 //! of different connections overtake each other freely.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 use std::path::Path;
 use std::time::Duration;
 
@@ -9,7 +9,7 @@ use lockstep_common::{Dataset, Kernels};
 use lockstep_coordinator::core::{Time, WorkerId};
 use lockstep_proto::wire::{self, report};
 use lockstep_proto::{Offer, Payload};
-use lockstep_worker::core::task::{Computed, Computer, REPORTS_QUEUED, Report, Task};
+use lockstep_worker::core::task::{Computed, Computer, REPORTS_QUEUED, Report, Spent, Task};
 use lockstep_worker::core::worker::{Action, Command, Worker};
 
 use crate::timeline::{Happening, Timeline, Wake, millis};
@@ -30,6 +30,12 @@ pub struct Process {
     pub memory_bytes: u64,
     /// Whether it is on the coordinator's host.
     pub shares_memory: bool,
+    /// Whether it opens a port for peers if it is on another host, and whether they can reach that.
+    pub has_port: bool,
+    pub is_reachable: bool,
+    /// The peers that it has been told of, and the version of that order.
+    pub peers: BTreeSet<WorkerId>,
+    pub peers_version: u64,
     pub frozen_until: Time,
     /// When the last message in each direction arrives. A partition moves these into the future.
     pub busy_until: [Time; 2],
@@ -40,6 +46,7 @@ pub struct Process {
     pub backlog: Vec<(WorkerId, Wake)>,
     pub shards_fetched: usize,
     pub snapshots_sent: usize,
+    pub parts_sent_to_peers: usize,
 
     worker: Worker,
     computer: Computer,
@@ -72,6 +79,10 @@ impl Process {
             cache_bytes: u64::MAX,
             memory_bytes: u64::MAX,
             shares_memory: false,
+            has_port: true,
+            is_reachable: true,
+            peers: BTreeSet::new(),
+            peers_version: 0,
             frozen_until: Time::ZERO,
             busy_until: [Time::ZERO; 2],
             lines_cut: 0,
@@ -79,7 +90,8 @@ impl Process {
             backlog: Vec::new(),
             shards_fetched: 0,
             snapshots_sent: 0,
-            worker: Worker::default(),
+            parts_sent_to_peers: 0,
+            worker: Worker::new(Kernels::vector()),
             computer: Computer::new(Kernels::vector()),
             commands: VecDeque::new(),
             is_idle: true,
@@ -122,13 +134,36 @@ impl Process {
             }
             Wake::Terminate if self.worker.is_leaving() => {}
             Wake::Terminate => actions.push_back(self.worker.leave()),
-            Wake::Computed => self.finish_piece(timeline, id),
+            Wake::Computed => actions.extend(self.finish_piece(timeline, id)),
+            Wake::Parcel(..) | Wake::Reached(_) if self.worker.is_leaving() => {}
+            Wake::Parcel(part, values) => actions.extend(self.worker.deliver(part, values)),
+            Wake::Reached(reached) => {
+                actions.push_back(Action::report(report::Kind::Reached(reached)))
+            }
             Wake::Unblocked => self.is_idle = true,
             Wake::Closed => return self.disconnect(timeline),
         }
         while let Some(action) = actions.pop_front() {
             match action {
-                Action::Report(report) => self.send(timeline, id, (report, Payload::None)),
+                Action::Report(report) => self.send(timeline, id, report),
+                Action::Listen => {
+                    let listening = report::Kind::Listening(wire::Contact::default());
+                    actions.extend(self.has_port.then(|| Action::report(listening)));
+                }
+                Action::ChangePeers(wire::Peers { version, added, removed }) => {
+                    let is_new = std::mem::replace(&mut self.peers_version, version) != version;
+                    self.peers.retain(|peer| !is_new && !removed.contains(peer));
+                    for peer in added.into_keys() {
+                        self.peers.insert(peer);
+                        let reached = wire::Reached { version, peer, is_open: true };
+                        timeline.after(4 * self.latency, Happening::Dial(self.index, id, reached));
+                    }
+                }
+                Action::SendToPeer(peer, part, values) => {
+                    self.parts_sent_to_peers += 1;
+                    let left_at = self.transmit(timeline, UP, size_of_val(&values[..]));
+                    timeline.at(left_at, Happening::Post(self.index, peer, part, values));
+                }
                 Action::Fetch(job, shard) => {
                     self.shards_fetched += 1;
                     let transfer = self.time_per_byte * job.plan.shard_bytes(shard) as u32;
@@ -159,6 +194,7 @@ impl Process {
         self.worker.disconnect();
         (self.connection, self.piece, self.is_idle) = (None, None, true);
         self.commands.clear();
+        self.peers.clear();
         timeline.after(millis(20), Happening::Connect(self.index));
     }
 
@@ -188,11 +224,22 @@ impl Process {
         }
     }
 
-    fn finish_piece(&mut self, timeline: &mut Timeline, id: WorkerId) {
+    /// Returns what follows from the reports of a task that has a route.
+    fn finish_piece(&mut self, timeline: &mut Timeline, id: WorkerId) -> Vec<Action> {
         self.queued.retain(|&taken_at| taken_at > timeline.now);
-        let ((piece, time), is_link_busy) = (self.piece.take().unwrap(), !self.queued.is_empty());
-        let (reports, is_over) = self.task().unwrap().report(piece, time, is_link_busy);
-        reports.into_iter().for_each(|report| self.send(timeline, id, report));
+        let ((piece, compute), is_link_busy) =
+            (self.piece.take().unwrap(), !self.queued.is_empty());
+        let (task, spent) = (self.task().unwrap(), Spent { compute, ..Spent::default() });
+        let (has_route, (reports, is_over)) =
+            (task.has_route, task.report(piece, spent, is_link_busy));
+        let mut actions = Vec::new();
+        for report in reports {
+            match has_route {
+                true if self.worker.is_leaving() => {}
+                true => actions.extend(self.worker.computed(report)),
+                false => self.send(timeline, id, report),
+            }
+        }
         if is_over {
             self.commands.pop_front();
         }
@@ -201,13 +248,14 @@ impl Process {
             Some(&time) => timeline.at(time, Happening::Wake(self.index, id, Wake::Unblocked)),
             None => self.is_idle = true,
         }
+        actions
     }
 
     fn send(&mut self, timeline: &mut Timeline, id: WorkerId, (kind, mut payload): Report) {
         self.snapshots_sent += usize::from(matches!(kind, report::Kind::Snapshot(_)));
         self.queued.push_back(self.sending_until);
         if let Payload::Inline(tensor) = &mut payload {
-            *tensor = tensor.prefix(tensor.len() - self.lines_cut);
+            *tensor = tensor.slice(0..tensor.len() - self.lines_cut);
         }
         for report in payload.into_reports(kind) {
             let bytes = report.chunk.as_ref().map_or(0, |chunk| chunk.data.len());

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use lockstep_common::{Purpose, Random};
+use lockstep_common::{Purpose, Random, Tensor};
 use lockstep_coordinator::core::{Checkpoint, Event, RunId, Time, WorkerId};
 use lockstep_proto::wire;
 
@@ -27,6 +27,10 @@ pub enum Happening {
     Write(Time, RunId, Checkpoint),
     /// For a process, if it still has this connection.
     Wake(usize, WorkerId, Wake),
+    /// A process, on this connection to the coordinator, tries to reach a peer.
+    Dial(usize, WorkerId, wire::Reached),
+    /// A part has left a process for a peer.
+    Post(usize, WorkerId, wire::Part, Tensor),
 }
 
 pub enum Wake {
@@ -35,6 +39,8 @@ pub enum Wake {
     /// The fetch of this job's shard is over.
     Fetched(String, u32),
     Computed,
+    Parcel(wire::Part, Tensor),
+    Reached(wire::Reached),
     /// Its queue of reports has room again.
     Unblocked,
     Terminate,

@@ -9,9 +9,10 @@ use lockstep_coordinator::core::*;
 use lockstep_coordinator::{Ending, Notice};
 use lockstep_jobs::{DesiredState, Settings, Spread, Ticket};
 use lockstep_proto::wire::{self, order, report};
-use lockstep_proto::{Inbox, Offer, Outbox, Transport, WorkerState};
+use lockstep_proto::{FileChannel, Inbox, Offer, Payload, Publisher, Transport, WorkerState};
 use tempfile::TempDir;
 
+use crate::peers::PeerNetwork;
 use crate::process::{Process, Surroundings};
 use crate::stored_job::StoredJob;
 use crate::timeline::{Happening, Timeline, Wake, millis};
@@ -23,6 +24,9 @@ pub struct World {
     pub timeline: Timeline,
     pub jobs: Vec<StoredJob>,
     pub processes: Vec<Process>,
+    pub peer_network: PeerNetwork,
+    /// The bytes of the tensors that the coordinator has sent and received over its link.
+    pub link_bytes: [usize; 2],
     /// `None` while the coordinator is down.
     pub coordinator: Option<Coordinator>,
     pub disk_full_until: Time,
@@ -45,13 +49,14 @@ pub struct Coordinator {
     opened_at: Time,
     evaluated_at: Time,
     links: BTreeMap<WorkerId, Link>,
+    publishers: BTreeMap<RunId, Publisher>,
 }
 
 /// The coordinator's end of a connection.
 #[derive(Default)]
 struct Link {
     process: usize,
-    outbox: Outbox,
+    channel: Option<FileChannel>,
     inbox: Inbox,
     offers: Vec<Offer>,
 }
@@ -62,6 +67,8 @@ impl World {
             timeline: Timeline::new(seed),
             jobs: Vec::new(),
             processes: Vec::new(),
+            peer_network: PeerNetwork::default(),
+            link_bytes: [0; 2],
             coordinator: None,
             disk_full_until: Time::ZERO,
             memory_bytes: u64::MAX,
@@ -131,6 +138,21 @@ impl World {
         }
     }
 
+    /// The longest time without a further step, within the next two seconds.
+    pub fn stall(&mut self) -> Duration {
+        let (mut step, mut moved_at, mut longest) =
+            (self.status().jobs[0].step, self.now(), Duration::ZERO);
+        for _ in 0..2000 {
+            self.run_for(millis(1));
+            longest = longest.max(self.now() - moved_at);
+            let new = self.status().jobs[0].step;
+            if std::mem::replace(&mut step, new) != new {
+                moved_at = self.now();
+            }
+        }
+        longest
+    }
+
     pub fn tell(&mut self, event: Event) {
         if let Some(Coordinator { cluster, started, .. }) = &mut self.coordinator {
             cluster.handle(self.timeline.now - *started, event);
@@ -172,6 +194,13 @@ impl World {
             }
             Happening::Answer(..) | Happening::Write(..) => {}
             Happening::Wake(process, id, wake) => self.wake(process, id, wake),
+            Happening::Dial(from, id, reached) => {
+                self.peer_network.dial(&mut self.timeline, &self.processes, (from, id), reached)
+            }
+            Happening::Post(from, to, part, values) => {
+                let Self { peer_network, timeline, processes, .. } = self;
+                peer_network.post(timeline, processes, (from, to), (part, values))
+            }
         }
     }
 
@@ -184,6 +213,7 @@ impl World {
             opened_at: self.now(),
             evaluated_at: self.now(),
             links: BTreeMap::new(),
+            publishers: BTreeMap::new(),
         });
         self.act();
     }
@@ -229,11 +259,13 @@ impl World {
     }
 
     fn receive(&mut self, id: WorkerId, report: wire::Report) {
+        self.link_bytes[1] += report.chunk.as_ref().map_or(0, |chunk| chunk.data.len());
         let Some(link) = self.link(id) else { return };
         match link.inbox.receive(report.kind, report.chunk, usize::MAX).unwrap() {
             Some((report::Kind::Shared(shared), _)) => {
                 assert!(shared.accepted);
-                (link.outbox, link.inbox) = link.offers.remove(0).into_ends();
+                let (channel, inbox) = link.offers.remove(0).into_ends().unwrap();
+                (link.channel, link.inbox) = (Some(channel), inbox);
                 self.tell(Event::TransportChanged(id, Transport::SharedMemory));
             }
             Some((kind, mut tensor)) => {
@@ -265,8 +297,12 @@ impl World {
                     self.hang_up(id);
                 }
                 Action::Update(run, mut update) => {
-                    self.plant_bug(&mut update.sums);
-                    let updated = Event::Updated(run, update.compute(Kernels::vector()));
+                    self.plant_bug(&mut update.parts[0].1);
+                    let (folder, plan) = (self.shared_memory.path(), &update.job.plan);
+                    let new = || Publisher::new(Some(folder.to_owned()), plan.published_lines());
+                    let publishers = &mut self.coordinator.as_mut().unwrap().publishers;
+                    let publisher = publishers.entry(run).or_insert_with(new);
+                    let updated = Event::Updated(run, update.compute(Kernels::vector(), publisher));
                     let delay = self.timeline.up_to(self.update_time);
                     self.timeline.after(delay, Happening::Answer(started, updated));
                 }
@@ -280,10 +316,12 @@ impl World {
 
     /// As in a real cluster, an order for a worker whose link has just broken goes nowhere.
     fn order(&mut self, id: WorkerId, order: order::Kind, tensor: Tensor) {
-        let Some(Link { process, outbox, .. }) = self.link(id) else { return };
-        let (process, payload) = (*process, outbox.copy(tensor));
+        let Coordinator { links, publishers, .. } = self.coordinator.as_ref().unwrap();
+        let Some(&Link { process, ref channel, .. }) = links.get(&id) else { return };
+        let payload = Payload::of_order(&order, tensor, channel.as_ref(), publishers.values());
         for order in payload.into_orders(order) {
             let bytes = order.chunk.as_ref().map_or(0, |chunk| chunk.data.len());
+            self.link_bytes[0] += bytes;
             self.processes[process].deliver(&mut self.timeline, id, Wake::Order(order), bytes);
         }
     }
@@ -342,6 +380,7 @@ impl World {
             Effect::Close(failure) => {
                 stored.result = failure.or(stored.result.take());
                 coordinator.runs.remove(&run);
+                coordinator.publishers.remove(&run);
             }
         }
     }

@@ -5,6 +5,7 @@
 /// What a worker does with its orders. It does no I/O and reads no clock, so both the runtime and
 /// the simulation can drive it.
 pub mod core {
+    mod exchange;
     pub mod task;
     pub mod worker;
 }
@@ -14,7 +15,10 @@ mod runtime {
     pub mod compute;
     pub mod connection;
     pub mod options;
+    pub mod peer_link;
+    pub mod peers;
     pub mod reconnect;
+    pub mod run_queue;
 }
 
 pub use runtime::options::Options;

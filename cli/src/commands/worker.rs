@@ -1,5 +1,6 @@
 //! `lockstep worker`: computes for a coordinator, until it is stopped.
 
+use std::net::SocketAddr;
 use std::time::Duration;
 
 use anyhow::Result;
@@ -29,6 +30,16 @@ pub struct Worker {
     /// How much data to keep, if its own shards are less than that
     #[arg(long, env = "LOCKSTEP_CACHE_MIB", value_name = "MIB", default_value_t = 1024)]
     cache_mib: u32,
+
+    /// Where the other workers of its team reach it. 0.0.0.0 is the address from which it reaches
+    /// the coordinator, and opens no port if that is on this host
+    #[arg(
+        long,
+        env = "LOCKSTEP_PEER_ADDRESS",
+        value_name = "IP:PORT",
+        default_value = "0.0.0.0:0"
+    )]
+    peer_address: SocketAddr,
 
     /// How long to try for the first connection. A lost one is tried for ever
     #[arg(long, env = "LOCKSTEP_JOIN_TIMEOUT", value_name = "SECONDS", default_value_t = 60)]
@@ -64,6 +75,7 @@ impl Worker {
             cache_bytes: u64::from(self.cache_mib) << 20,
             memory_bytes: self.compute.memory_bytes(),
             shared_memory: self.compute.shared_memory(),
+            peer_address: self.peer_address,
             join_timeout: Duration::from_secs(self.join_timeout.into()),
         };
         lockstep_worker::run(options, async move { _ = signals.next().await }).await

@@ -26,7 +26,7 @@ fn every_size_takes_the_same_steps_to_the_same_fingerprint() {
     assert_eq!(column("speed_up")[2], column("seconds")[0] / column("seconds")[2]);
     // One worker gets a lease, so only split steps send the model out each time.
     assert_eq!(column("update_seconds")[0], 0.0);
-    assert!(column("bytes_sent")[1] > (100 * model_bytes()) as f64);
+    assert!(column("bytes_sent")[1] >= (100 * model_bytes()) as f64);
     assert!(site.read("out/scale.svg").contains("ideal"));
 }
 

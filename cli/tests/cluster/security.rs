@@ -150,8 +150,8 @@ async fn a_worker_that_does_not_fit_is_refused_with_the_reason() {
     let coordinator = site.coordinator("--spread all");
     let good = wire::Hello::of_this_process(Kernels::vector()).unwrap();
     let sum = |lines: u64, bytes: usize| wire::Report {
-        kind: Some(report::Kind::Sum(wire::Sum::default())),
-        chunk: Some(wire::Chunk { lines, data: vec![0; bytes].into(), slot: None }),
+        kind: Some(report::Kind::Part(wire::Part { first_line: 1 << 30, ..Default::default() })),
+        chunk: Some(wire::Chunk { lines, data: vec![0; bytes].into(), ..Default::default() }),
     };
     for (hello, report, reason) in [
         (wire::Hello { protocol_version: 99, ..good.clone() }, sum(0, 0), "protocol version 99"),

@@ -21,9 +21,9 @@ fn an_epoch_has_its_workers_its_time_split_and_its_bytes() {
         );
         let parts = TIME_PARTS.map(|part| number(&format!("{part}_seconds")));
         assert!((parts.iter().sum::<f64>() - number("train_seconds")).abs() < 1e-6, "{epoch}");
-        // An epoch has 79 steps. A worker that is late may add some sums, and uneven shares too.
+        // An epoch has 79 steps. Each publishes the parameters once, and gets a sum from each worker.
         let least = (79 * model_bytes()) as f64;
-        assert!(number("bytes_sent") > least && number("bytes_received") > least, "{epoch}");
+        assert!(number("bytes_sent") >= least && number("bytes_received") > least, "{epoch}");
         assert_eq!(epoch["workers"], 2);
     }
 }

@@ -1,5 +1,7 @@
 //! The choice of instruction set, and the small operations that all vector code shares.
 
+use std::ptr::from_ref;
+
 use fearless_simd::{Level, Select, Simd, SimdBase, f32x16};
 
 use crate::tensor::Line;
@@ -30,6 +32,18 @@ impl Kernels {
         fearless_simd::dispatch!(self.0, simd => {
             for (sum, value) in sums.iter_mut().zip(values) {
                 *sum = store(load(simd, sum) + load(simd, value));
+            }
+        });
+    }
+
+    /// Appends `left + right`.
+    pub(crate) fn append_sum(self, out: &mut Vec<Line>, left: &[Line], right: &[Line]) {
+        fearless_simd::dispatch!(self.0, simd => {
+            out.reserve(left.len());
+            for (left, right) in left.iter().zip(right) {
+                // These come from memory, and the hardware prefetcher stops at each page's end.
+                [left, right].into_iter().for_each(|line| prefetch(from_ref(line).wrapping_add(48)));
+                out.push(store(load(simd, left) + load(simd, right)));
             }
         });
     }

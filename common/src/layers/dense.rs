@@ -44,15 +44,17 @@ impl Dense {
         });
     }
 
-    /// Writes the transposed weights, with biases of zero. The first layer needs none.
-    pub(super) fn transpose(&self, kernels: Kernels, parameters: &[Line], out: &mut Vec<Line>) {
+    /// The size of the transposed weights. The first layer needs none.
+    pub(super) fn transposed_lines(&self) -> usize {
         let Packing { inputs, outputs, .. } = self.packing;
-        if self.matrix == 0 {
-            return;
-        }
-        out.resize((outputs + 1) * Line::count(inputs), Line::ZERO);
+        if self.matrix == 0 { 0 } else { (outputs + 1) * Line::count(inputs) }
+    }
+
+    /// Writes the transposed weights. Their biases must be zero, and stay so.
+    pub(super) fn transpose(&self, kernels: Kernels, parameters: &[Line], out: &mut [Line]) {
+        let Packing { inputs, outputs, .. } = self.packing;
         let min_chunk = if out.len() > PARALLEL_LINES / 4 { 1 } else { usize::MAX };
-        let mut rest = &mut out[..];
+        let mut rest = out;
         let panels: Vec<_> = (self.transposed.panels.iter())
             .map_while(|to| Some((to, rest.split_off_mut(..to.width * (outputs + 1))?)))
             .collect();
@@ -92,26 +94,27 @@ impl Dense {
     ///
     /// Within a shard each element is one chain of multiply-adds over the samples. The shards are
     /// added along the tree of sums by the product itself, as it stores each chain.
-    pub(super) fn with_gradient<T>(
+    pub(super) fn write_gradient(
         &self,
         kernels: Kernels,
         tile: &Tile,
         blocks: &[Block],
         blocks_per_shard: usize,
-        take: impl FnOnce(&mut [Line]) -> T,
-    ) -> T {
-        // One partial sum for each level of the tree. Reusing them keeps them in the cache.
+        gradient: &mut [Line],
+    ) {
+        // One partial sum for each level below the root. Reusing them keeps them in the cache.
         thread_local!(static LEVELS: RefCell<Vec<Line>> = const { RefCell::new(Vec::new()) });
         let len = tile.lines().len();
         let height = (blocks.len() / blocks_per_shard).ilog2() as usize;
         let prefetches = blocks.len() * blocks[0].lines() > CACHE_LINES;
         LEVELS.with_borrow_mut(|levels| {
-            levels.resize(levels.len().max((height + 1) * len), Line::ZERO);
+            levels.resize(levels.len().max(height * len), Line::ZERO);
             let all_deltas = blocks.iter().map(|block| &block.deltas[self.matrix + 1]);
             let mut rights = all_deltas.map(|deltas| &deltas.lines[tile.panel.column..]).peekable();
             for (shard, blocks) in blocks.chunks(blocks_per_shard).enumerate() {
-                let (left_siblings, out) =
-                    levels.split_at_mut(shard.trailing_ones() as usize * len);
+                let level = shard.trailing_ones() as usize;
+                let (left_siblings, above) = levels.split_at_mut(level * len);
+                let out = if level == height { &mut *gradient } else { above };
                 for (index, block) in blocks.iter().enumerate() {
                     let inputs = &block.activations[self.matrix];
                     let deltas = &block.deltas[self.matrix + 1];
@@ -133,7 +136,6 @@ impl Dense {
                     });
                 }
             }
-            take(&mut levels[height * len..][..len])
         })
     }
 

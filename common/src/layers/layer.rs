@@ -48,8 +48,16 @@ impl Layer {
         }
     }
 
+    /// The size of what [`Layer::prepare`] writes.
+    pub(crate) fn prepared_lines(&self) -> usize {
+        match self {
+            Self::Dense(dense) => dense.transposed_lines(),
+            Self::Activation(_) | Self::Dropout(_) => 0,
+        }
+    }
+
     /// Once a step, derives from the parameters whatever its backward pass reads.
-    pub(crate) fn prepare(&self, kernels: Kernels, parameters: &[Line], prepared: &mut Vec<Line>) {
+    pub(crate) fn prepare(&self, kernels: Kernels, parameters: &[Line], prepared: &mut [Line]) {
         if let Self::Dense(dense) = self {
             dense.transpose(kernels, parameters, prepared);
         }
@@ -64,18 +72,17 @@ impl Layer {
         }
     }
 
-    /// After the backward pass, sums one tile of its gradient over the blocks of 1, 2, 4... shards,
-    /// and passes that to `take` while it is in the cache.
-    pub(crate) fn with_gradient<T>(
+    /// After the backward pass, sums one tile of its gradient over the blocks of 1, 2, 4... shards.
+    pub(crate) fn write_gradient(
         &self,
         kernels: Kernels,
         tile: &Tile,
         blocks: &[Block],
         blocks_per_shard: usize,
-        take: impl FnOnce(&mut [Line]) -> T,
-    ) -> T {
+        gradient: &mut [Line],
+    ) {
         let Self::Dense(dense) = self else { unreachable!("the layer has no tiles") };
-        dense.with_gradient(kernels, tile, blocks, blocks_per_shard, take)
+        dense.write_gradient(kernels, tile, blocks, blocks_per_shard, gradient)
     }
 }
 

@@ -95,12 +95,14 @@ impl Tile {
     }
 }
 
-/// Cuts consecutive tiles out of a packed buffer. An empty buffer gives none.
-pub fn split_tiles<'a>(
-    tiles: &[Tile],
-    packed: &'a mut [Line],
-) -> impl Iterator<Item = &'a mut [Line]> {
-    let start = tiles.first().map_or(0, |tile| tile.lines().start);
-    let mut rest = packed.get_mut(start..).unwrap_or_default();
-    tiles.iter().map_while(move |tile| rest.split_off_mut(..tile.lines().len()))
+/// Cuts ascending, disjoint ranges of lines out of a buffer. An empty buffer gives none.
+pub fn split_lines(
+    mut rest: &mut [Line],
+    ranges: impl Iterator<Item = Range<usize>>,
+) -> impl Iterator<Item = &mut [Line]> {
+    let mut end = 0;
+    ranges.map_while(move |lines| {
+        rest.split_off_mut(..lines.start - std::mem::replace(&mut end, lines.end))?;
+        rest.split_off_mut(..lines.len())
+    })
 }

@@ -1,9 +1,12 @@
 //! A network: its list of layers, and where their named parameters lie in one flat buffer.
 
+use std::ops::Range;
+
 use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 
 use crate::data::image::PixelMap;
+use crate::kernels::Kernels;
 use crate::layers::activation::{Activation, ActivationLayer};
 use crate::layers::dense::Dense;
 use crate::layers::dropout::Dropout;
@@ -85,9 +88,32 @@ impl Network {
         self.packings().map(Packing::parameters).sum()
     }
 
-    /// The number of tiles: the pieces of a packed buffer that can be updated independently.
-    pub fn tile_count(&self) -> usize {
-        self.tiles.len()
+    /// Cuts a packed buffer between tiles, into at most `count` ranges of about equal length.
+    pub fn cut(&self, count: usize) -> Vec<Range<usize>> {
+        let place = |tile: &Tile| tile.lines().start * count / self.lines();
+        let groups = self.tiles.chunk_by(|a, b| place(a) == place(b));
+        groups.map(|tiles| tiles[0].lines().start..tiles[tiles.len() - 1].lines().end).collect()
+    }
+
+    /// The indices of the tiles that overlap these lines.
+    pub(crate) fn tiles_in(&self, lines: &Range<usize>) -> Range<usize> {
+        let first = self.tiles.partition_point(|tile| tile.lines().end <= lines.start);
+        first..self.tiles.partition_point(|tile| tile.lines().start < lines.end)
+    }
+
+    /// The size of what [`Network::prepare`] writes.
+    pub fn prepared_lines(&self) -> usize {
+        self.layers.iter().map(Layer::prepared_lines).sum()
+    }
+
+    /// Derives what the backward pass reads from the parameters, for one layer after another.
+    /// `prepared` must be zero, or have been written by an earlier call.
+    pub fn prepare(&self, kernels: Kernels, parameters: &[Line], mut prepared: &mut [Line]) {
+        for layer in &self.layers {
+            let own;
+            (own, prepared) = prepared.split_at_mut(layer.prepared_lines());
+            layer.prepare(kernels, parameters, own);
+        }
     }
 
     /// The length of a packed buffer.

@@ -2,6 +2,9 @@
 //!
 //! A node whose activations are too large to keep at once goes through in *groups* of shards.
 
+use std::cell::RefCell;
+use std::ops::Range;
+
 use rayon::prelude::*;
 
 use super::optimizer::{Update, update_tiles};
@@ -12,7 +15,7 @@ use crate::data::shards::ShuffledShards;
 use crate::kernels::{Kernels, MASK_BITS};
 use crate::layers::block::{BLOCKS_TOGETHER, Block};
 use crate::layers::layer::Layer;
-use crate::layers::packing::split_tiles;
+use crate::layers::packing::{Tile, split_lines};
 use crate::random::{Purpose, Random};
 use crate::tensor::Line;
 
@@ -27,8 +30,8 @@ pub struct Backprop {
     pub kernels: Kernels,
     pub shards: ShuffledShards,
     distorter: Option<Distorter>,
-    /// For each layer, what [`Layer::prepare`] derived from this step's parameters.
-    prepared: Vec<Vec<Line>>,
+    /// What it has derived from this step's parameters, unless that came with them.
+    prepared: Vec<Line>,
     /// The current group's samples are in the first `blocks_in_use`, shard after shard.
     blocks: Vec<Block>,
     blocks_in_use: usize,
@@ -45,12 +48,12 @@ impl Backprop {
             kernels,
             shards: ShuffledShards::default(),
             distorter: Distorter::new(recipe.distortion(), *shape, network.functions.pixel_map()),
-            prepared: vec![Vec::new(); network.layers().len()],
+            prepared: Vec::new(),
             blocks: Vec::new(),
             blocks_in_use: 0,
             blocks_per_shard: plan.shard_batch_size().div_ceil(MASK_BITS),
             max_group_shards: 1 << (GROUP_BYTES / plan.activation_bytes()).max(1).ilog2(),
-            earlier_groups: vec![Reducer::default(); network.tile_count()],
+            earlier_groups: vec![Reducer::default(); network.tiles.len()],
             plan,
         }
     }
@@ -58,10 +61,23 @@ impl Backprop {
     /// Runs both passes over a node's samples in a step, and returns their loss. The gradient can
     /// then be taken by [`Backprop::write_gradient`] or [`Backprop::apply_gradient`].
     pub fn propagate(&mut self, parameters: &[Line], step: u64, node: Node) -> f64 {
+        let mut prepared = std::mem::take(&mut self.prepared);
+        prepared.resize(self.plan.network.prepared_lines(), Line::ZERO);
+        self.plan.network.prepare(self.kernels, parameters, &mut prepared);
+        let loss = self.propagate_prepared(parameters, &prepared, step, node);
+        self.prepared = prepared;
+        loss
+    }
+
+    /// The same, given what [`crate::Network::prepare`] derives from the parameters.
+    pub fn propagate_prepared(
+        &mut self,
+        parameters: &[Line],
+        prepared: &[Line],
+        step: u64,
+        node: Node,
+    ) -> f64 {
         let (plan, network) = (&self.plan, &self.plan.network);
-        for (layer, prepared) in network.layers().iter().zip(&mut self.prepared) {
-            layer.prepare(self.kernels, parameters, prepared);
-        }
         if plan.recipe.shuffle {
             self.shards.shuffle(node.shards(), plan.recipe.seed, step / plan.steps_per_epoch());
         }
@@ -74,7 +90,7 @@ impl Backprop {
         self.earlier_groups.iter_mut().for_each(Reducer::clear);
         let mut losses = Vec::with_capacity(node.count() as usize);
         for group in node.split(group_shards) {
-            self.propagate_group(parameters, step, group);
+            self.propagate_group(parameters, prepared, step, group);
             for (shard, blocks) in group.split(1).zip(self.blocks.chunks(self.blocks_per_shard)) {
                 let samples = blocks.iter().flat_map(|block| &block.losses);
                 losses.push((shard, samples.map(|&loss| f64::from(loss)).sum()));
@@ -86,32 +102,38 @@ impl Backprop {
         add_losses(losses)
     }
 
-    /// Writes the gradient, summed over the samples.
-    pub fn write_gradient(&self, out: &mut [Line]) {
-        assert_eq!(out.len(), self.plan.network.lines());
-        let tiles: Vec<_> = split_tiles(&self.plan.network.tiles, out).collect();
-        tiles.into_par_iter().enumerate().for_each(|(index, out)| {
-            self.with_gradient(index, |gradient| out.copy_from_slice(gradient));
-        });
+    /// Writes some whole tiles of the gradient, summed over the samples.
+    pub fn write_gradient(&self, lines: Range<usize>, out: &mut [Line]) {
+        let (network, first) = (&self.plan.network, lines.start);
+        let indices = network.tiles_in(&lines);
+        let ranges = network.tiles[indices.clone()].iter().map(Tile::lines);
+        let tiles: Vec<_> =
+            split_lines(out, ranges.map(|tile| tile.start - first..tile.end - first)).collect();
+        indices.into_par_iter().zip_eq(tiles).for_each(|(index, out)| self.write_tile(index, out));
     }
 
     /// Updates the parameters and moments in `values` with each tile of the gradient while it is in
     /// the cache. False if a parameter is not finite.
     pub fn apply_gradient(&self, update: Update, values: &mut [Line]) -> bool {
         let (network, batch_size) = (&self.plan.network, self.plan.recipe.batch_size);
-        update_tiles(&self.plan, values, &network.tiles, batch_size, |index, state| {
+        let ranges = network.tiles.iter().map(Tile::lines);
+        update_tiles(&self.plan, values, ranges, batch_size, |index, state| {
             let (kernels, tile) = (self.kernels, &network.tiles[index]);
             match &network.layers()[tile.layer] {
+                _ if self.plan.is_frozen(tile) => true,
                 Layer::Dense(dense) if batch_size == 1 => {
                     update.apply_product(kernels, state, dense.outer_product(tile, &self.blocks[0]))
                 }
-                _ => self.with_gradient(index, |gradient| update.apply(kernels, state, gradient)),
+                _ => with_scratch(tile, |gradient| {
+                    self.write_tile(index, gradient);
+                    update.apply(kernels, state, (gradient, None))
+                }),
             }
         })
     }
 
     /// Each thread takes a few blocks at a time through every layer, while they are in its cache.
-    fn propagate_group(&mut self, parameters: &[Line], step: u64, group: Node) {
+    fn propagate_group(&mut self, parameters: &[Line], prepared: &[Line], step: u64, group: Node) {
         let mut blocks = std::mem::take(&mut self.blocks);
         let (kernels, layers) = (self.kernels, self.plan.network.layers());
         let criterion = self.plan.recipe.criterion();
@@ -125,8 +147,11 @@ impl Backprop {
             }
             layers.iter().for_each(|layer| layer.forward(kernels, parameters, blocks));
             blocks.iter_mut().for_each(|block| criterion.backward(kernels, block));
-            for (layer, prepared) in layers.iter().zip(&self.prepared).rev() {
-                layer.backward(kernels, prepared, blocks);
+            let mut rest = prepared;
+            for layer in layers.iter().rev() {
+                let own;
+                (rest, own) = rest.split_at(rest.len() - layer.prepared_lines());
+                layer.backward(kernels, own, blocks);
             }
         });
         self.blocks = blocks;
@@ -167,19 +192,29 @@ impl Backprop {
         let (kernels, network) = (self.kernels, &self.plan.network);
         let blocks = &self.blocks[..self.blocks_in_use];
         self.earlier_groups.par_iter_mut().zip(&network.tiles).for_each(|(earlier, tile)| {
-            let push = |sums: &mut [Line]| earlier.push(group, sums, |a, b| kernels.add(a, b));
-            let layer = &network.layers()[tile.layer];
-            layer.with_gradient(kernels, tile, blocks, self.blocks_per_shard, push);
+            with_scratch(tile, |gradient| {
+                let layer = &network.layers()[tile.layer];
+                layer.write_gradient(kernels, tile, blocks, self.blocks_per_shard, gradient);
+                earlier.push(group, gradient, |a, b| kernels.add(a, b));
+            })
         });
     }
 
-    /// Passes one tile of the whole node's gradient to `take`.
-    fn with_gradient<T>(&self, index: usize, take: impl FnOnce(&[Line]) -> T) -> T {
+    /// Writes one tile of the whole node's gradient.
+    fn write_tile(&self, index: usize, gradient: &mut [Line]) {
         let (tile, blocks) = (&self.plan.network.tiles[index], &self.blocks[..self.blocks_in_use]);
         let layer = &self.plan.network.layers()[tile.layer];
-        layer.with_gradient(self.kernels, tile, blocks, self.blocks_per_shard, |sums| {
-            self.earlier_groups[index].finish_into(sums, |a, b| self.kernels.add(a, b));
-            take(sums)
-        })
+        layer.write_gradient(self.kernels, tile, blocks, self.blocks_per_shard, gradient);
+        self.earlier_groups[index].finish_into(gradient, |a, b| self.kernels.add(a, b));
     }
+}
+
+/// Lends memory for one tile. It is reused for every tile, so it stays in the cache.
+fn with_scratch<T>(tile: &Tile, work: impl FnOnce(&mut [Line]) -> T) -> T {
+    thread_local!(static SCRATCH: RefCell<Vec<Line>> = const { RefCell::new(Vec::new()) });
+    SCRATCH.with_borrow_mut(|scratch| {
+        let lines = tile.lines().len();
+        scratch.resize(scratch.len().max(lines), Line::ZERO);
+        work(&mut scratch[..lines])
+    })
 }

@@ -1,34 +1,38 @@
 //! SGD, Adam and AdamW as PyTorch defines them, on one tile at a time.
 
+use std::ops::Range;
+
 use fearless_simd::{Bytes, Simd, SimdBase, SimdFloat, SimdMask, dispatch, f32x16, u32x16};
 use rayon::prelude::*;
 
 use super::plan::Plan;
 use super::recipe::{Optimizer, Recipe};
+use super::tree::Halves;
 use crate::kernels::{Kernels, flush, load, store};
 use crate::layers::dense::OuterProduct;
-use crate::layers::packing::{Tile, split_tiles};
+use crate::layers::packing::split_lines;
 use crate::tensor::{Line, PARALLEL_LINES};
 
-/// One tile of the parameters and of each moment. A moment that the optimizer lacks is empty.
+/// Some lines of the parameters and of each moment. A moment that the optimizer lacks is empty.
 pub struct TileState<'a> {
     pub parameters: &'a mut [Line],
     first_moment: &'a mut [Line],
     second_moment: &'a mut [Line],
 }
 
-/// Calls `update` on these tiles of the parameters and moments in `values`, and returns whether it
-/// always returned true. `passes` estimates its cost per tile, to decide whether threads will pay.
+/// Calls `update` on each of these ascending ranges of the parameters and moments in `values`, and
+/// returns whether it always returned true. `passes` estimates its cost per line, to decide whether
+/// threads will pay.
 pub fn update_tiles(
     plan: &Plan,
     values: &mut [Line],
-    tiles: &[Tile],
+    ranges: impl Iterator<Item = Range<usize>> + Clone,
     passes: usize,
     update: impl Fn(usize, TileState) -> bool + Sync,
 ) -> bool {
     let mut buffers = values.chunks_mut(plan.network.lines());
     let [parameters, mut first, mut second] =
-        [(); 3].map(|()| split_tiles(tiles, buffers.next().unwrap_or_default()));
+        [(); 3].map(|()| split_lines(buffers.next().unwrap_or_default(), ranges.clone()));
     let state = |parameters| TileState {
         parameters,
         first_moment: first.next().unwrap_or_default(),
@@ -36,12 +40,14 @@ pub fn update_tiles(
     };
     let states: Vec<TileState> = parameters.map(state).collect();
     let lines: usize = states.iter().map(|state| state.parameters.len()).sum();
-    let min_chunk = if lines * passes > PARALLEL_LINES { 1 } else { usize::MAX };
-    states.into_par_iter().enumerate().with_min_len(min_chunk).all(|(index, state)| {
-        let is_frozen = !plan.recipe.biases && tiles[index].is_biases;
-        is_frozen || update(index, state)
-    })
+    // A pass is so short that a thread that had several tiles left would keep the others waiting.
+    let chunk = if lines * passes > PARALLEL_LINES { 1 } else { usize::MAX };
+    let states = states.into_par_iter().enumerate().with_min_len(chunk).with_max_len(chunk);
+    states.all(|(index, state)| update(index, state))
 }
+
+/// A gradient, as a product and whatever is still to be added to it.
+type Sums<'a> = (OuterProduct<'a>, Option<&'a [Line]>);
 
 /// The constants of one step's update.
 #[derive(Clone, Copy)]
@@ -94,11 +100,15 @@ impl Update {
     }
 
     /// Applies a gradient that is summed over the samples. False if a parameter is not finite.
-    pub fn apply(self, kernels: Kernels, state: TileState, gradient: &[Line]) -> bool {
-        self.apply_product(kernels, state, (&[1.0], gradient))
+    pub fn apply(self, kernels: Kernels, state: TileState, (left, right): Halves) -> bool {
+        self.apply_sums(kernels, state, ((&[1.0], left), right))
     }
 
-    pub fn apply_product(self, kernels: Kernels, state: TileState, sums: OuterProduct) -> bool {
+    pub fn apply_product(self, kernels: Kernels, state: TileState, product: OuterProduct) -> bool {
+        self.apply_sums(kernels, state, (product, None))
+    }
+
+    fn apply_sums(self, kernels: Kernels, state: TileState, sums: Sums) -> bool {
         let TileState { parameters, first_moment: first, second_moment: second } = state;
         dispatch!(kernels.0, simd => match self.rule {
             Rule::Sgd => self.descend(simd, parameters, sums, #[inline(always)] |_, gradient| gradient),
@@ -127,7 +137,7 @@ impl Update {
         self,
         simd: S,
         parameters: &mut [Line],
-        (factors, row): OuterProduct,
+        ((factors, row), addend): Sums,
         mut direction: impl FnMut(usize, f32x16<S>) -> f32x16<S>,
     ) -> bool {
         assert_eq!(parameters.len(), factors.len() * row.len());
@@ -138,7 +148,13 @@ impl Update {
         for (parameters, &factor) in parameters.chunks_mut(row.len()).zip(factors) {
             for (parameter, line) in parameters.iter_mut().zip(row) {
                 let mut old = load(simd, parameter);
-                let mut gradient = load(simd, line) * factor * self.per_sample;
+                let sum = load(simd, line) * factor;
+                let sum = addend.map_or(
+                    sum,
+                    #[inline(always)]
+                    |addend| sum + load(simd, &addend[index]),
+                );
+                let mut gradient = sum * self.per_sample;
                 if decays {
                     (old, gradient) = (old * self.shrink, gradient + old * self.decay);
                 }

@@ -11,6 +11,7 @@ use anyhow::{Result, ensure};
 use super::recipe::{Optimizer, Recipe, Schedule};
 use super::tree::Node;
 use crate::data::image::Shape;
+use crate::layers::packing::Tile;
 use crate::limits;
 use crate::model::network::{Functions, Network};
 use crate::tensor::Line;
@@ -143,6 +144,17 @@ impl Plan {
     /// How many buffers as large as the model the state holds: the parameters and any moments.
     pub fn state_tensors(&self) -> usize {
         self.state_lines() / self.network.lines()
+    }
+
+    /// The length of the state and, after it, of what every worker would derive from it. With local
+    /// steps that is nothing, since each copy soon has parameters of its own.
+    pub fn published_lines(&self) -> usize {
+        self.state_lines() + if self.has_local_steps() { 0 } else { self.network.prepared_lines() }
+    }
+
+    /// Whether a tile keeps its first values.
+    pub(crate) fn is_frozen(&self, tile: &Tile) -> bool {
+        tile.is_biases && !self.recipe.biases
     }
 
     /// The most samples that a step takes from one shard.

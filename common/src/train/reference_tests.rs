@@ -119,7 +119,11 @@ fn gradients_agree_with_finite_differences() {
         let mut sums = vec![Line([f32::NAN; 16]); plan.network.lines()];
         let parameters = job.first_state().parameters(plan);
         let root = Node::root(plan.shards());
-        let loss = job.trainer(Kernels::vector()).sum(&parameters, 0, root, &mut sums) / count;
+        let mut trainer = job.trainer(Kernels::vector());
+        let loss = trainer.compute_sum(&parameters, 0, root) / count;
+        for lines in plan.network.cut(3) {
+            trainer.write_sum(lines.clone(), &mut sums[lines]);
+        }
 
         let loss_at = |index: usize, change: f64| {
             let mut moved = start.to_vec();
@@ -162,9 +166,8 @@ fn gradients_under_dropout_agree_with_finite_differences() {
             both(&format!("hidden=[9,5] dropout=0.4 activation={activation} batch_size=8"));
         let (network, mut trainer) = (&job.plan.network, job.trainer(Kernels::vector()));
         let mut sum = |parameters: &[f32]| {
-            let mut gradient = vec![Line::ZERO; network.lines()];
-            let loss = trainer.sum(&network.pack(parameters), 0, Node::root(4), &mut gradient);
-            (loss, widen(&network.unpack(&gradient)))
+            let (gradient, loss) = trainer.sum(&network.pack(parameters), 0, Node::root(4));
+            (loss, widen(&network.unpack(&gradient.values)))
         };
         let start = job.model(&job.first_state()).parameters;
         let (loss, gradient) = sum(&start);

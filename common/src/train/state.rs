@@ -1,15 +1,15 @@
 //! A job's whole state, and the round that moves it on.
 
 use std::cell::RefCell;
-use std::ops::Range;
 
 use anyhow::{bail, ensure};
 
 use super::local_steps::average_copies;
 use super::optimizer::{Update, update_tiles};
 use super::plan::Plan;
-use super::tree::{Node, Reducer, add_losses};
+use super::tree::{Reducer, Sum};
 use crate::kernels::Kernels;
+use crate::layers::packing::Tile;
 use crate::tensor::{Line, Tensor};
 
 /// All that training needs to carry on from the end of a round.
@@ -24,14 +24,9 @@ pub struct State {
     pub values: Tensor,
 }
 
-/// What one node's shards contribute to a round.
-#[derive(Clone, Debug)]
-pub struct Sum {
-    pub node: Node,
-    pub loss: f64,
-    /// Their summed gradient or, with local steps, the sum of their copies of the parameters.
-    pub values: Tensor,
-}
+/// A range of lines of every sum of a round: its first line, and that range of the sums of disjoint
+/// nodes that cover every shard, in ascending order.
+pub type PartSums = (usize, Vec<Sum>);
 
 /// The loss or a parameter stopped being finite. The state is then of no use.
 #[derive(Clone, Copy, Debug, PartialEq, thiserror::Error)]
@@ -61,48 +56,12 @@ impl State {
     }
 
     pub fn parameters(&self, plan: &Plan) -> Tensor {
-        self.values.prefix(plan.network.lines())
+        self.values.slice(0..plan.network.lines())
     }
 
-    /// Takes one round: [`State::update`] on every tile, then [`State::end_round`].
-    pub fn apply(&mut self, plan: &Plan, kernels: Kernels, sums: &[Sum]) -> Result<(), Diverged> {
-        let is_finite = self.update(plan, kernels, sums, 0..plan.network.tile_count());
-        self.end_round(plan, sums, is_finite)
-    }
-
-    /// Updates a range of tiles, and returns whether their parameters are still finite. The sums
-    /// must be those of disjoint nodes that cover every shard, in ascending order.
-    pub fn update(
-        &mut self,
-        plan: &Plan,
-        kernels: Kernels,
-        sums: &[Sum],
-        tiles: Range<usize>,
-    ) -> bool {
-        // Reused for every tile, so that the total is still in the cache when it is applied.
-        thread_local!(static REDUCER: RefCell<Reducer<Line>> = RefCell::default());
-        let (tiles, update) = (&plan.network.tiles[tiles], Update::of_step(plan, self.step));
-        update_tiles(plan, self.values.make_mut(), tiles, sums.len(), |index, state| {
-            REDUCER.with_borrow_mut(|reducer| {
-                reducer.clear();
-                for Sum { node, values, .. } in sums {
-                    reducer.push(*node, &values[tiles[index].lines()], |a, b| kernels.add(a, b));
-                }
-                match plan.has_local_steps() {
-                    true => average_copies(plan, kernels, reducer.total(), state.parameters),
-                    false => update.apply(kernels, state, reducer.total()),
-                }
-            })
-        })
-    }
-
-    /// Ends a round once every tile is updated. `finite` is whether every update returned true.
-    pub fn end_round(&mut self, plan: &Plan, sums: &[Sum], finite: bool) -> Result<(), Diverged> {
-        self.advance(plan, add_losses(sums.iter().map(|sum| (sum.node, sum.loss))), finite)
-    }
-
-    /// Moves the step and the epoch's totals past a round that had this loss.
-    pub(super) fn advance(&mut self, plan: &Plan, loss: f64, finite: bool) -> Result<(), Diverged> {
+    /// Moves the step and the epoch's totals past a round that had this loss. `finite` is whether
+    /// all its parameters are.
+    pub fn advance(&mut self, plan: &Plan, loss: f64, finite: bool) -> Result<(), Diverged> {
         if plan.positions(self.step).start == 0 {
             self.epoch_loss = 0.0;
         }
@@ -111,4 +70,43 @@ impl State {
         self.epoch_samples = plan.positions(self.step - 1).end as u64;
         if finite && loss.is_finite() { Ok(()) } else { Err(Diverged { step: self.step }) }
     }
+}
+
+/// Updates some parts of a state's `values` for the round from `step` on, and returns whether their
+/// parameters are still finite. The parts must be in ascending order.
+pub fn update_parts(
+    plan: &Plan,
+    kernels: Kernels,
+    step: u64,
+    parts: &[PartSums],
+    values: &mut [Line],
+) -> bool {
+    // Reused for every tile, so that the total is still in the cache when it is applied.
+    thread_local!(static REDUCERS: RefCell<[Reducer<Line>; 2]> = RefCell::default());
+    let (network, update) = (&plan.network, Update::of_step(plan, step));
+    // A part may begin or end inside a tile.
+    let mut overlaps = Vec::new();
+    for part @ (first, sums) in parts {
+        let end = first + sums[0].values.len();
+        let tiles = network.tiles[network.tiles_in(&(*first..end))].iter();
+        let lines = tiles.filter(|tile| !plan.is_frozen(tile)).map(Tile::lines);
+        overlaps.extend(lines.map(|tile| (tile.start.max(*first)..tile.end.min(end), part)));
+    }
+    let ranges = overlaps.iter().map(|(lines, _)| lines.clone());
+    let passes = parts.first().map_or(0, |(_, sums)| sums.len());
+    update_tiles(plan, values, ranges, passes, |index, state| {
+        let (lines, (first, sums)) = &overlaps[index];
+        let lines = lines.start - first..lines.end - first;
+        REDUCERS.with_borrow_mut(|[for_left, for_right]| {
+            if plan.has_local_steps() {
+                let total = for_left.add(kernels, sums, lines);
+                return average_copies(plan, kernels, total, state.parameters);
+            }
+            // The optimizer makes the root's addition itself, which saves a pass over the memory.
+            let middle = sums.partition_point(|sum| 2 * sum.node.first() < plan.shards());
+            let (left, right) = sums.split_at(middle);
+            let right = (!right.is_empty()).then(|| for_right.add(kernels, right, lines.clone()));
+            update.apply(kernels, state, (for_left.add(kernels, left, lines), right))
+        })
+    })
 }

@@ -1,14 +1,15 @@
 //! What a worker computes: a node's part of a round, or a whole round on its own.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::sync::Arc;
 
 use super::backprop::Backprop;
 use super::local_steps::LocalSteps;
 use super::optimizer::Update;
 use super::plan::Plan;
-use super::state::{Diverged, State, Sum};
-use super::tree::Node;
+use super::state::{Diverged, State, update_parts};
+use super::tree::{Node, Sum};
 use crate::data::dataset::Dataset;
 use crate::kernels::Kernels;
 use crate::tensor::Line;
@@ -35,26 +36,45 @@ impl Trainer {
         self.backprop.shards.hold(shards);
     }
 
-    /// Writes the values of a node's [`Sum`] for the round from `step` on, and returns its loss.
-    pub fn sum(&mut self, parameters: &[Line], step: u64, node: Node, values: &mut [Line]) -> f64 {
-        if let Some(local_steps) = &mut self.local_steps {
-            let loss = local_steps.train(&mut self.backprop, parameters, step, node);
-            values.copy_from_slice(&local_steps.copy[..parameters.len()]);
-            return loss;
+    /// Computes a node's sum for the round from `step` on, and returns its loss. `published` is the
+    /// parameters, or all of [`Plan::published_lines`].
+    pub fn compute_sum(&mut self, published: &[Line], step: u64, node: Node) -> f64 {
+        let plan = &self.backprop.plan;
+        let parameters = &published[..plan.network.lines()];
+        let prepared = published.get(plan.state_lines()..).filter(|lines| !lines.is_empty());
+        match (&mut self.local_steps, prepared) {
+            (Some(local), _) => local.train(&mut self.backprop, parameters, step, node),
+            (None, Some(prepared)) => {
+                self.backprop.propagate_prepared(parameters, prepared, step, node)
+            }
+            (None, None) => self.backprop.propagate(parameters, step, node),
         }
-        let loss = self.backprop.propagate(parameters, step, node);
-        self.backprop.write_gradient(values);
-        loss
     }
 
-    /// Takes one whole round, with the same bits as [`State::apply`] on the sums of any nodes.
+    /// Writes one of the ranges of [`crate::Network::cut`], of the sum that was computed last.
+    pub fn write_sum(&self, lines: Range<usize>, out: &mut [Line]) {
+        match &self.local_steps {
+            Some(local_steps) => out.copy_from_slice(&local_steps.copy[lines]),
+            None => self.backprop.write_gradient(lines, out),
+        }
+    }
+
+    /// A node's whole sum, and its loss.
+    pub fn sum(&mut self, published: &[Line], step: u64, node: Node) -> (Sum, f64) {
+        let loss = self.compute_sum(published, step, node);
+        let mut values = vec![Line::ZERO; self.plan().network.lines()];
+        self.write_sum(0..values.len(), &mut values);
+        (Sum { node, values: values.into() }, loss)
+    }
+
+    /// Takes one whole round, with the same bits as [`update_parts`] on the sums of any nodes.
     pub fn step(&mut self, state: &mut State) -> Result<(), Diverged> {
         let (step, node) = (state.step, Node::root(self.plan().shards()));
         if self.local_steps.is_some() {
-            let mut values = vec![Line::ZERO; state.values.len()];
-            let loss = self.sum(&state.values, step, node, &mut values);
-            let sum = Sum { node, loss, values: values.into() };
-            return state.apply(self.plan(), self.backprop.kernels, &[sum]);
+            let (sum, loss) = self.sum(&state.values, step, node);
+            let (plan, kernels, parts) = (self.plan(), self.backprop.kernels, [(0, vec![sum])]);
+            let is_finite = update_parts(plan, kernels, step, &parts, state.values.make_mut());
+            return state.advance(self.plan(), loss, is_finite);
         }
         let loss = self.backprop.propagate(&state.values, step, node);
         let update = Update::of_step(self.plan(), step);

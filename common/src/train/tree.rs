@@ -4,12 +4,26 @@
 
 use std::ops::Range;
 
+use crate::kernels::Kernels;
+use crate::tensor::{Line, Tensor};
+
 /// A whole subtree: `count` shards from `first` on. `count` is a power of two that divides `first`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Node {
     first: u32,
     count: u32,
 }
+
+/// What one node's shards contribute to a round, or a range of lines of that.
+#[derive(Clone, Debug)]
+pub struct Sum {
+    pub node: Node,
+    /// Their summed gradient or, with local steps, the sum of their copies of the parameters.
+    pub values: Tensor,
+}
+
+/// The sum of every shard, or the sums of the root's two children, which are still to be added.
+pub type Halves<'a> = (&'a [Line], Option<&'a [Line]>);
 
 impl Node {
     /// `None` unless these shards are a subtree of the tree over `shards` shards.
@@ -34,6 +48,13 @@ impl Node {
         }
     }
 
+    /// The fewest nodes that have the same shards as these, in ascending order.
+    pub fn merge(nodes: &[Node], shards: u32) -> Vec<Node> {
+        let mut is_wanted = vec![false; shards as usize];
+        nodes.iter().flat_map(|node| node.shards()).for_each(|s| is_wanted[s as usize] = true);
+        Self::root(shards).cover(&|shard| is_wanted[shard as usize])
+    }
+
     pub fn first(self) -> u32 {
         self.first
     }
@@ -44,6 +65,10 @@ impl Node {
 
     pub fn shards(self) -> Range<u32> {
         self.first..self.first + self.count
+    }
+
+    fn parent(self) -> Node {
+        Node { first: self.first & !self.count, count: 2 * self.count }
     }
 
     /// The subtrees of `count` shards each.
@@ -66,15 +91,22 @@ impl<T: Copy> Reducer<T> {
     }
 
     pub fn push(&mut self, node: Node, values: &[T], add: impl Fn(&mut [T], &[T])) {
-        let len = values.len();
-        // On its way up, a node meets a left sibling at each level at which it is a right child.
-        let siblings = (node.first / node.count).trailing_ones() as usize;
-        if siblings == 0 || self.stack.is_empty() {
-            return self.stack.extend_from_slice(values);
+        match node.parent().first < node.first && !self.stack.is_empty() {
+            true => {
+                let top = self.stack.len() - values.len();
+                add(&mut self.stack[top..], values);
+                self.carry(node.parent(), values.len(), add);
+            }
+            false => self.stack.extend_from_slice(values),
         }
-        let mut top = self.stack.len() - len;
-        add(&mut self.stack[top..], values);
-        for _ in 0..(siblings - 1).min(top / len) {
+    }
+
+    /// The top of the stack is this node's sum. On its way up, it meets a left sibling at each level
+    /// at which it is a right child.
+    fn carry(&mut self, node: Node, len: usize, add: impl Fn(&mut [T], &[T])) {
+        let (siblings, mut top) =
+            ((node.first / node.count).trailing_ones(), self.stack.len() - len);
+        for _ in 0..(siblings as usize).min(top / len) {
             let (left, right) = self.stack[top - len..].split_at_mut(len);
             add(left, right);
             self.stack.truncate(top);
@@ -91,6 +123,40 @@ impl<T: Copy> Reducer<T> {
     pub fn finish_into(&self, last: &mut [T], add: impl Fn(&mut [T], &[T])) {
         self.stack.rchunks(last.len()).for_each(|left| add(last, left));
     }
+}
+
+impl Reducer<Line> {
+    /// Adds some lines of the sums of disjoint nodes that make up a subtree, in ascending order.
+    pub(super) fn add<'a>(
+        &'a mut self,
+        kernels: Kernels,
+        sums: &'a [Sum],
+        lines: Range<usize>,
+    ) -> &'a [Line] {
+        if let [only] = sums {
+            return &only.values[lines];
+        }
+        self.clear();
+        let add = |sums: &mut [Line], values: &[Line]| kernels.add(sums, values);
+        for siblings in sums.chunk_by(|left, right| left.node.parent() == right.node.parent()) {
+            let Sum { node, values } = &siblings[0];
+            let values = &values[lines.clone()];
+            match siblings.get(1) {
+                None => self.push(*node, values, add),
+                // Reading both at once saves a copy, and keeps more of the memory's requests open.
+                Some(right) => {
+                    kernels.append_sum(&mut self.stack, values, &right.values[lines.clone()]);
+                    self.carry(node.parent(), lines.len(), add);
+                }
+            }
+        }
+        self.total()
+    }
+}
+
+/// Adds the sums of disjoint nodes that make up a subtree, given in ascending order.
+pub fn add_sums(kernels: Kernels, sums: &[Sum]) -> Tensor {
+    Reducer::default().add(kernels, sums, 0..sums[0].values.len()).to_vec().into()
 }
 
 /// Adds the losses of disjoint nodes that make up a subtree, given in ascending order.

@@ -24,9 +24,9 @@ use crate::runtime::session::Sessions;
 
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 const STREAMS_PER_CONNECTION: u32 = 32;
-/// The share of the process's file descriptors for callers with the token. For each worker a job
-/// may be open too, which takes one more descriptor.
-const TRUSTED_SIXTEENTHS: usize = 5;
+/// The share of the process's file descriptors for callers with the token. A worker on this host
+/// takes a second one, and for each worker a job may be open, which takes one or two more.
+const TRUSTED_SIXTEENTHS: usize = 3;
 
 type Replies<T> = BoxStream<'static, Result<T, Status>>;
 

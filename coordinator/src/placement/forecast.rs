@@ -23,7 +23,7 @@ impl Forecast<'_> {
         let link = self.slowest_link(team).map_or(0.0, |(_, link)| link);
         if team.len() != 1 {
             // The parameters go out, and a sum comes back.
-            return compute + 2.0 * link;
+            return compute + 2.0 * link.max(self.coordinator_link(team));
         }
         // A lease sends its state once an epoch, while it computes.
         compute.max(link * (self.plan.state_tensors() * samples) as f64 / self.plan.samples as f64)
@@ -38,6 +38,20 @@ impl Forecast<'_> {
         let (slowest, link) = self.slowest_link(team)?;
         let others: Vec<_> = team.iter().copied().filter(|&id| id != slowest).collect();
         (!others.is_empty() && 2.0 * link > self.round_seconds(&others)).then_some(slowest)
+    }
+
+    /// The time that the coordinator's link takes for each direction. Members that have ports can
+    /// be adders for each other, and then need one tensor between them.
+    fn coordinator_link(&self, team: &[WorkerId]) -> f64 {
+        let (mut shared, mut separate) = (0.0, 0.0);
+        for worker in team.iter().map(|id| &self.workers[id]) {
+            let seconds = worker.own_link_seconds(self.plan).unwrap_or(0.0);
+            match worker.contact {
+                Some(_) => shared = seconds.max(shared),
+                None => separate += seconds,
+            }
+        }
+        shared + separate
     }
 
     /// `None` until every member's link is known.

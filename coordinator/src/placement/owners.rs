@@ -69,7 +69,7 @@ impl Owners {
         if now >= self.review_at {
             self.review_at = now + REVIEW_INTERVAL;
             self.shares = self.best_shares(workers);
-            let wanted = self.lay_out();
+            let wanted = self.lay_out(workers);
             has_changed |= wanted != self.wanted;
             self.wanted = wanted;
         }
@@ -87,6 +87,15 @@ impl Owners {
     /// Whether every shard is with the worker that is to own it.
     pub fn is_settled(&self) -> bool {
         self.owners == self.wanted
+    }
+
+    /// The workers that own shards or may soon. Some come more than once.
+    pub fn involved(&self) -> impl Iterator<Item = WorkerId> {
+        chain!(
+            self.members.iter().copied(),
+            self.standby,
+            self.owners.iter().flatten().copied().dedup()
+        )
     }
 
     pub fn owned_by(&self, id: WorkerId) -> impl Iterator<Item = u32> {
@@ -134,10 +143,13 @@ impl Owners {
 
     /// Turns the shares into each shard's wanted owner. Each share is cut into powers of two, and
     /// the largest parts are placed first, so that each is a whole subtree and needs only one sum.
-    fn lay_out(&self) -> Vec<Option<WorkerId>> {
+    /// Workers that have peers lie side by side, so that their adders can add their sums up further.
+    fn lay_out(&self, workers: &Workers) -> Vec<Option<WorkerId>> {
+        let mut shares: Vec<_> = self.members.iter().zip(&self.shares).collect();
+        shares.sort_by_key(|(id, _)| workers[id].contact.is_none());
         let mut wanted = Vec::new();
         for size in (0..=self.owners.len().ilog2()).rev().map(|level| 1 << level) {
-            for (&id, _) in self.members.iter().zip(&self.shares).filter(|(_, s)| **s & size != 0) {
+            for &(&id, _) in shares.iter().filter(|(_, share)| **share & size != 0) {
                 wanted.extend(std::iter::repeat_n(Some(id), size));
             }
         }

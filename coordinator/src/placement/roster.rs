@@ -1,13 +1,17 @@
 //! The workers that are lent to one job.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
+use std::time::Duration;
 
 use lockstep_common::Job;
 use lockstep_jobs::{Settings, Spread, Ticket};
 use lockstep_proto::{WorkerState, wire};
 
 use super::forecast::Forecast;
+use super::links::Links;
 use super::owners::Owners;
+use super::routing::{RoutePlan, Routing};
 use super::speed::{Speed, Timing};
 use super::team::{Team, is_worth_splitting};
 use super::worker::{Worker, WorkerId, Workers};
@@ -24,6 +28,8 @@ pub(crate) struct Roster {
     typical_speed: Speed,
     team: Team,
     owners: Owners,
+    links: Links,
+    routing: Routing,
     /// It stays true once they have joined, even if some leave again.
     has_min_workers: bool,
 }
@@ -38,6 +44,8 @@ impl Roster {
             typical_speed: Speed::guess(&job.plan),
             team: Team::new(&settings, &job.plan),
             owners: Owners::new(&job.plan),
+            links: Links::default(),
+            routing: Routing::default(),
             has_min_workers: false,
             settings,
             job,
@@ -132,6 +140,49 @@ impl Roster {
         Some(owners[0]).filter(|id| may_lease && owners.iter().all(|owner| owner == id))
     }
 
+    /// Tells the workers that have ports of each other. No route may be under way, since those that
+    /// have left the team are hung up on.
+    pub fn introduce_peers(&mut self) -> Vec<Action> {
+        let has_port = |id: &_| self.workers.get(id).is_some_and(|worker| worker.contact.is_some());
+        let team: BTreeSet<_> = self.owners.involved().filter(has_port).collect();
+        self.links.introduce(team, &mut self.workers)
+    }
+
+    /// Takes a worker's report of a link. Returns whether that was open, and is no longer.
+    pub fn record_link(&mut self, id: WorkerId, reached: wire::Reached) -> bool {
+        let is_current = self.workers[&id].peers_version == reached.version;
+        if is_current {
+            self.links.record(id, reached.peer, reached.is_open);
+        }
+        is_current && !reached.is_open
+    }
+
+    /// The route for a round of these workers, if they can have one and it would pay.
+    pub fn plan_route(&mut self, now: Time, team: &BTreeSet<WorkerId>) -> Option<RoutePlan> {
+        self.routing.choose(now, self.links.group(team.iter().copied()), &self.workers)
+    }
+
+    pub fn record_route(&mut self, transfer: Duration) {
+        self.routing.record(transfer);
+    }
+
+    /// A link that is cut off without a reset shows only when it is dialled anew. So after a route
+    /// that `has_timed_out`, every worker is introduced again.
+    pub fn record_failed_route(&mut self, now: Time, lost: Duration, has_timed_out: bool) {
+        self.routing.record_failure(now, lost);
+        if has_timed_out {
+            self.links = Links::default();
+        }
+    }
+
+    /// How long a worker should take for so many samples and tensors, without a route.
+    pub fn direct_seconds(&self, id: WorkerId, samples: usize, tensors: usize) -> f64 {
+        let (worker, samples) = (&self.workers[&id], samples as f64);
+        let crowded = self.routing.crowded_seconds_per_tensor() * tensors as f64;
+        let at_least = worker.speed.seconds(samples, 0) + crowded * f64::from(worker.has_peers);
+        worker.speed.seconds(samples, tensors).max(at_least)
+    }
+
     pub fn standby_to_measure(&mut self, now: Time) -> Option<WorkerId> {
         self.team.standby_to_measure(now, &self.workers)
     }
@@ -189,8 +240,10 @@ impl Roster {
         } else if !owned.is_empty() && self.reason_to_wait(has_sent_work).is_none() {
             let seconds = worker.speed.seconds_per_sample.measured();
             let samples_per_second = seconds.filter(|&seconds| seconds > 0.0).map(f64::recip);
+            let adders = self.routing.group().map(|group| &group.members[..group.adders]);
+            let is_adder = adders.is_some_and(|adders| adders.contains(&id));
             let status = worker.status(WorkerState::Working, "");
-            wire::WorkerStatus { shards: owned, samples_per_second, ..status }
+            wire::WorkerStatus { shards: owned, samples_per_second, is_adder, ..status }
         } else if !wanted.is_empty() {
             let loaded = wanted.iter().filter(|shard| worker.held.contains(shard)).count();
             let reason = format!("it has {loaded} of its {} shard(s)", wanted.len());

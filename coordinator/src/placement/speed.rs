@@ -20,6 +20,9 @@ pub struct Timing {
     pub transfer: Duration,
     /// How many tensors of the model's size went either way.
     pub tensors: u64,
+    /// How much of `transfer`, and how much of `compute`, the worker waited for a core.
+    pub queued: Duration,
+    pub preempted: Duration,
 }
 
 #[derive(Clone, Default)]
@@ -64,13 +67,12 @@ impl Speed {
     pub fn seconds(&self, samples: f64, tensors: usize) -> f64 {
         samples * self.seconds_per_sample.median + tensors as f64 * self.seconds_per_tensor.median
     }
+}
 
-    /// How long to wait for such work before giving it to another. `minimum` covers the short
-    /// pauses of a busy machine.
-    pub fn timeout(&self, samples: usize, tensors: usize, minimum: Duration) -> Duration {
-        let seconds = 4.0 * self.seconds(samples as f64, tensors);
-        minimum.max(Duration::from_secs_f64(seconds.min(MAX_SECONDS)))
-    }
+/// How long to wait for work that should take so long, before giving it to another. `minimum`
+/// covers the short pauses of a busy machine.
+pub fn timeout(seconds: f64, minimum: Duration) -> Duration {
+    minimum.max(Duration::from_secs_f64((4.0 * seconds).min(MAX_SECONDS)))
 }
 
 impl Estimate {
@@ -79,7 +81,7 @@ impl Estimate {
     }
 
     /// Notes that `count` items took `time`.
-    fn record(&mut self, time: Duration, count: u64) {
+    pub fn record(&mut self, time: Duration, count: u64) {
         if count > 0 {
             if self.values.len() == MEASUREMENTS_KEPT {
                 self.values.pop_front();

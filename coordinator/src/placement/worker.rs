@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use lockstep_common::{Node, Plan};
+use lockstep_common::{Node, Plan, Tensor};
 use lockstep_proto::wire::{self, order};
 use lockstep_proto::{Transport, WorkerState};
 
@@ -58,6 +58,14 @@ pub(crate) struct Worker {
     last_held: Option<(u64, usize)>,
     /// The speed of its link, from its fastest fetch of a shard.
     seconds_per_byte: Option<f64>,
+    /// When its last `Hold` was sent, and the soonest that it has answered one.
+    hold_sent_at: Time,
+    pub round_trip: Option<Duration>,
+    /// How its peers reach it, if it has opened a port.
+    pub contact: Option<wire::Contact>,
+    /// Whether it has been told of peers, and the version of that order, which is never reset.
+    pub has_peers: bool,
+    pub peers_version: u64,
 }
 
 /// What a worker has been asked for. It owes the answer even if the job no longer waits for it.
@@ -72,7 +80,13 @@ pub(crate) struct Assignment {
 }
 
 pub(crate) enum AssignmentKind {
-    Sums { unanswered: Vec<Node>, timing: Timing },
+    Sums {
+        unanswered: Vec<Node>,
+        timing: Timing,
+        has_route: bool,
+        /// While this is kept, the shared memory that the worker may be reading is not written.
+        _parameters: Tensor,
+    },
     Lease,
 }
 
@@ -121,6 +135,12 @@ impl Worker {
         }
     }
 
+    /// The same for its link alone: a measured transfer may have shared the coordinator's.
+    pub fn own_link_seconds(&self, plan: &Plan) -> Option<f64> {
+        let fetch = self.seconds_per_byte.map(|seconds| seconds * plan.network.bytes() as f64);
+        self.link_seconds().map(|link| fetch.map_or(link, |fetch| fetch.min(link)))
+    }
+
     /// Whether it is known to be on the other side of a network.
     pub fn is_remote(&self) -> bool {
         self.link_seconds() > Some(0.0)
@@ -133,7 +153,7 @@ impl Worker {
             return None;
         }
         self.held.retain(|shard| kept.contains(shard));
-        (self.to_hold, self.heard_at) = (shards.clone(), now);
+        (self.to_hold, self.heard_at, self.hold_sent_at) = (shards.clone(), now, now);
         self.hold_version += 1;
         let hold = wire::Hold { plan: Some(plan.clone()), version: self.hold_version, shards };
         Some(order::Kind::Hold(hold))
@@ -143,6 +163,19 @@ impl Worker {
     pub fn free_memory(&mut self) -> Option<order::Kind> {
         let hold = wire::Hold { version: self.hold_version, ..wire::Hold::default() };
         (!std::mem::replace(&mut self.has_freed_memory, true)).then_some(order::Kind::Hold(hold))
+    }
+
+    /// The start of an order after which it has only the peers that are added to that.
+    pub fn start_peers(&mut self) -> wire::Peers {
+        (self.has_peers, self.peers_version) = (true, self.peers_version + 1);
+        wire::Peers { version: self.peers_version, ..wire::Peers::default() }
+    }
+
+    /// The order to hang up on all its peers, if it has any.
+    pub fn forget_peers(&mut self) -> Option<order::Kind> {
+        let peers = self.has_peers.then(|| self.start_peers());
+        self.has_peers = false;
+        peers.map(order::Kind::Peers)
     }
 
     /// Returns the assignment's id.
@@ -165,26 +198,40 @@ impl Worker {
             self.guess_link(plan);
         }
         if held.version == self.hold_version {
+            let since_order = now - self.hold_sent_at;
+            self.round_trip = Some(self.round_trip.unwrap_or(since_order).min(since_order));
             self.held = held.shards.into_iter().filter(|s| self.to_hold.contains(s)).collect();
         }
     }
 
-    /// Checks that a sum was asked for. Returns its node, and the assignment's timing so far.
-    pub fn receive_sum(&mut self, now: Time, sum: &wire::Sum) -> Result<(Node, Timing)> {
+    /// Checks that a sum was asked for. Returns its node and, if it is the last, their timing.
+    pub fn receive_sum(&mut self, now: Time, sum: &wire::Sum) -> Result<(Node, Option<Timing>)> {
         let unasked = "a sum came that was not asked for";
         let Assignment { id, step, since, kind, .. } = self.assignment.as_mut().context(unasked)?;
         ensure!((*id, *step) == (sum.assignment, sum.step), unasked);
-        let AssignmentKind::Sums { unanswered, timing } = kind else { bail!(unasked) };
+        let AssignmentKind::Sums { unanswered, timing, has_route, .. } = kind else {
+            bail!(unasked)
+        };
         let index = unanswered.iter().position(|&node| Some(node.into()) == sum.node);
         let node = unanswered.swap_remove(index.context(unasked)?);
         let elapsed = now - *since;
         timing.compute = elapsed.min(timing.compute + Duration::from_nanos(sum.compute_nanos));
         timing.transfer = elapsed - timing.compute;
-        let timing = *timing;
-        if unanswered.is_empty() {
+        timing.queued += Duration::from_nanos(sum.queued_nanos);
+        timing.preempted += Duration::from_nanos(sum.preempted_nanos);
+        let timing = unanswered.is_empty().then_some(*timing);
+        if unanswered.is_empty() && !*has_route {
             self.finish_assignment(now);
         }
         Ok((node, timing))
+    }
+
+    /// Checks that a report belongs to its assignment, and returns whether that has a route.
+    pub fn check_sums(&self, id: u64) -> Result<bool> {
+        match self.assignment.as_ref().filter(|open| open.id == id).map(|open| &open.kind) {
+            Some(AssignmentKind::Sums { has_route, .. }) => Ok(*has_route),
+            _ => bail!("a report came of sums that were not asked for"),
+        }
     }
 
     /// Checks that a lease of this id was given to it.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
-use lockstep_common::{Diverged, Job, State, Sum, Tensor};
+use lockstep_common::{Diverged, Job, State, Tensor};
 use lockstep_jobs::{Curve, Epoch, MemoryNeeds, Scores, Ticket};
 use lockstep_proto::wire::{self, report};
 use lockstep_proto::{JobState, WorkerState};
@@ -15,6 +15,7 @@ use super::evaluator::Evaluator;
 use super::lease::{self, Lease};
 use super::meter::{Advance, Meter};
 use super::round::{self, Round};
+use super::route::Route;
 use crate::messages::{Action, Effect, Ending, RunId, SaveError, Updated};
 use crate::placement::roster::Roster;
 use crate::placement::worker::{Worker, WorkerId};
@@ -28,7 +29,7 @@ pub(crate) struct JobRun {
     id: RunId,
     job: Arc<Job>,
     memory: MemoryNeeds,
-    /// Its `values` are empty during an update, which takes them and gives them back.
+    /// Its `values` may be empty during a round's last update, which gives them back.
     state: State,
     work: Work,
     roster: Roster,
@@ -43,7 +44,7 @@ pub(crate) struct JobRun {
 /// What the job is waiting for from its workers.
 enum Work {
     Idle,
-    Round(Round),
+    Round(Box<Round>),
     Lease(Lease),
 }
 
@@ -77,10 +78,30 @@ impl JobRun {
     /// Decides what comes next, and adds all that it has asked for to `actions`. It returns the
     /// run's ending exactly once, when its last scores and its last save are in.
     pub fn act(&mut self, now: Time, actions: &mut Vec<Action>) -> Option<Ending> {
+        self.advance_round(now);
+        // A round must last until its update is answered, so nothing is decided meanwhile.
         let is_updating = matches!(&self.work, Work::Round(round) if round.is_updating());
         let ending = if is_updating { None } else { self.decide(now) };
         actions.append(&mut self.actions);
         ending
+    }
+
+    /// Updates the parts that are ready, or ends the round if that has updated them all.
+    fn advance_round(&mut self, now: Time) {
+        let Work::Round(round) = &mut self.work else { return };
+        if let Some(update) = round.start_update(&self.job, &mut self.state) {
+            return self.actions.push(Action::Update(self.id, update));
+        }
+        let committed = round.commit(now, &self.job.plan, &mut self.state, &mut self.roster);
+        let Some(outcome) = committed else { return };
+        self.work = Work::Idle;
+        match outcome {
+            Ok(advance) => {
+                self.measure(now, advance);
+                self.evaluate(now);
+            }
+            Err(diverged) => self.fail(diverged.to_string()),
+        }
     }
 
     fn decide(&mut self, now: Time) -> Option<Ending> {
@@ -104,11 +125,14 @@ impl JobRun {
     fn give_out_work(&mut self, now: Time) {
         self.actions.extend(self.roster.place(now));
         // While a shard has no owner, late workers keep their work: nobody could finish it sooner.
-        let Some(owners) = self.roster.owners(self.meter.is_some()) else { return };
-        let late = self.roster.workers().values().filter(|worker| worker.is_late);
+        let owners = self.roster.owners(self.meter.is_some());
+        let late =
+            self.roster.workers().values().filter(|worker| worker.is_late && owners.is_some());
         for id in late.map(|worker| worker.id).collect::<Vec<_>>() {
             self.give_up_on(id);
         }
+        self.check_route(now);
+        let Some(owners) = owners else { return };
 
         let Self { job, state, roster, actions, .. } = self;
         let limit = self.evaluator.step_limit(&job.plan, state.step);
@@ -122,9 +146,10 @@ impl JobRun {
                 actions.extend(round.order_open_shards(now, job, state, &owners, roster));
             }
             (Work::Idle, None) => {
-                let mut round = Round::default();
-                actions.extend(round.order_open_shards(now, job, state, &owners, roster));
-                self.work = Work::Round(round);
+                if let Some((round, orders)) = Round::start(now, job, state, &owners, roster) {
+                    actions.extend(orders);
+                    self.work = Work::Round(round.into());
+                }
             }
             // A lease waits for the sums that are under way, and for its worker to be free.
             (Work::Round(round), Some(_)) if round.expects_sums() => {}
@@ -141,7 +166,17 @@ impl JobRun {
             self.meter.get_or_insert(Meter::start(now));
         }
         if let Some(id) = roster.standby_to_measure(now).filter(|id| !owners.contains(id)) {
-            actions.extend(round::order_sum_to_measure(now, job, state, roster.worker(id)));
+            actions.extend(round::order_sum_to_measure(now, job, state, roster, id));
+        }
+    }
+
+    /// Gives up a round whose route has failed. Between routes, tells the workers of their peers.
+    fn check_route(&mut self, now: Time) {
+        if matches!(&self.work, Work::Round(round) if round.has_failed(now, &mut self.roster)) {
+            self.drop_work();
+        }
+        if self.route().is_none() {
+            self.actions.extend(self.roster.introduce_peers());
         }
     }
 
@@ -161,7 +196,33 @@ impl JobRun {
                 roster.worker(id).receive_held(now, held, plan);
                 return Ok(());
             }
-            report::Kind::Sum(sum) => return self.receive_sum(now, id, sum, tensor),
+            report::Kind::Sum(sum) => return self.receive_sum(now, id, sum),
+            report::Kind::Part(part) => {
+                let (lines, end) = (plan.network.lines() as u64, tensor.len() as u64);
+                let end = end.saturating_add(part.first_line);
+                ensure!(end <= lines, "expected a gradient of {lines} lines, found {end}");
+                let from = (id, roster.worker(id).check_sums(part.assignment)?);
+                let Work::Round(round) = &mut self.work else { return Ok(()) };
+                return round.add_part(now, plan, from, part, tensor);
+            }
+            report::Kind::Relayed(relayed) => {
+                roster.worker(id).check_sums(relayed.assignment)?;
+                let next_part = self.route().and_then(|route| route.receive_relayed(id));
+                self.actions.extend(next_part);
+                return Ok(());
+            }
+            report::Kind::Finished(finished) => {
+                let has_route = roster.worker(id).check_sums(finished.assignment)?;
+                ensure!(has_route, "an assignment ended without its sums");
+                roster.worker(id).finish_assignment(now);
+                return Ok(());
+            }
+            report::Kind::Reached(reached) => {
+                let has_closed = roster.record_link(id, reached);
+                let route = self.route().filter(|_| has_closed);
+                route.into_iter().for_each(|route| route.lose_link(id, reached.peer));
+                return Ok(());
+            }
             report::Kind::Progress(progress) => {
                 let advance = lease::receive_progress(now, plan, roster, id, progress)?;
                 if has_lease && advance.samples > 0 {
@@ -200,41 +261,23 @@ impl JobRun {
         Ok(())
     }
 
-    fn receive_sum(
-        &mut self,
-        now: Time,
-        id: WorkerId,
-        sum: wire::Sum,
-        values: Tensor,
-    ) -> Result<()> {
-        let (expected, found) = (self.job.plan.network.lines(), values.len());
-        ensure!(found == expected, "expected a gradient of {expected} lines, found {found}");
+    fn receive_sum(&mut self, now: Time, id: WorkerId, sum: wire::Sum) -> Result<()> {
+        let from = (id, self.roster.worker(id).check_sums(sum.assignment)?);
         let (node, timing) = self.roster.worker(id).receive_sum(now, &sum)?;
-        let is_last_answer = self.roster.workers()[&id].assignment.is_none();
-        if is_last_answer {
-            self.roster.record_timing(id, timing);
-        }
+        timing.into_iter().for_each(|timing| self.roster.record_timing(id, timing));
         if let Work::Round(round) = &mut self.work
-            && round.add(id, Sum { node, loss: sum.loss, values })
+            && round.add_loss(now, from, node, sum.loss, timing)?
         {
-            self.roster.worker(id).samples += if is_last_answer { timing.samples } else { 0 };
-            let update = round.start_update(now, &self.job, &mut self.state, timing);
-            self.actions.extend(update.map(|update| Action::Update(self.id, update)));
+            self.roster.worker(id).samples += timing.map_or(0, |timing| timing.samples);
         }
         Ok(())
     }
 
-    pub fn receive_update(&mut self, now: Time, updated: Updated) {
-        let Work::Round(round) = std::mem::replace(&mut self.work, Work::Idle) else {
+    pub fn receive_update(&mut self, updated: Updated) {
+        let Work::Round(round) = &mut self.work else {
             unreachable!("a round lasts until its update is answered")
         };
-        match round.finish(now, &self.job.plan, &mut self.state, updated) {
-            Ok(advance) => {
-                self.measure(now, advance);
-                self.evaluate(now);
-            }
-            Err(diverged) => self.fail(diverged.to_string()),
-        }
+        round.receive_update(updated);
     }
 
     pub fn receive_scores(&mut self, scores: Scores) {
@@ -267,7 +310,11 @@ impl JobRun {
             Phase::Stopping(until) => Some(until),
             Phase::Finishing(_) | Phase::Ended => None,
         };
-        self.roster.deadlines().chain(own).filter(|&deadline| deadline > now).min()
+        let route = match &self.work {
+            Work::Round(round) => round.route().and_then(Route::deadline),
+            _ => None,
+        };
+        self.roster.deadlines().chain(own).chain(route).filter(|&deadline| deadline > now).min()
     }
 
     pub fn job(&self) -> &Arc<Job> {
@@ -379,20 +426,30 @@ impl JobRun {
     fn give_up_on(&mut self, id: WorkerId) {
         match &mut self.work {
             Work::Round(round) => round.withdraw(id),
-            Work::Lease(lease) if lease.worker() == id => {
-                self.actions.extend(lease.set_end(None));
-                self.work = Work::Idle;
-            }
+            Work::Lease(lease) if lease.worker() == id => self.drop_work(),
             _ => {}
         }
     }
 
     /// Drops the work under way, and lets every worker leave once it has answered.
     fn release_workers(&mut self) {
-        if let Work::Lease(mut lease) = std::mem::replace(&mut self.work, Work::Idle) {
-            self.actions.extend(lease.set_end(None));
-        }
+        self.drop_work();
         self.roster.set_all_recalled(true);
+    }
+
+    fn drop_work(&mut self) {
+        match std::mem::replace(&mut self.work, Work::Idle) {
+            Work::Lease(mut lease) => self.actions.extend(lease.set_end(None)),
+            Work::Round(round) => {
+                self.actions.extend(round.route().into_iter().flat_map(Route::abandon))
+            }
+            Work::Idle => {}
+        }
+    }
+
+    fn route(&mut self) -> Option<&mut Route> {
+        let Work::Round(round) = &mut self.work else { return None };
+        round.route_mut()
     }
 
     fn measure(&mut self, now: Time, advance: Advance) {

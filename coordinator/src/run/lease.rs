@@ -9,7 +9,7 @@ use lockstep_proto::wire::{self, order};
 use super::meter::Advance;
 use crate::messages::Action;
 use crate::placement::roster::Roster;
-use crate::placement::speed::Timing;
+use crate::placement::speed::{self, Timing};
 use crate::placement::worker::{AssignmentKind, Worker, WorkerId};
 use crate::time::Time;
 
@@ -115,5 +115,6 @@ pub(super) fn state_bytes(plan: &Plan) -> u64 {
 
 /// Between two reports, a lease computes at most one round and sends at most one state.
 fn timeout(plan: &Plan, worker: &Worker) -> Duration {
-    worker.speed.timeout(plan.most_round_samples(), plan.state_tensors(), MIN_TIMEOUT)
+    let seconds = worker.speed.seconds(plan.most_round_samples() as f64, plan.state_tensors());
+    speed::timeout(seconds, MIN_TIMEOUT)
 }

@@ -5,4 +5,6 @@ pub mod evaluator;
 pub mod job_run;
 mod lease;
 mod meter;
+mod parts;
 mod round;
+mod route;

@@ -1,40 +1,44 @@
 //! Runs the scheduler: feeds it the time and the events, and carries out its actions.
 
 use std::collections::HashMap;
-use std::time::Instant;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
 
-use futures::future::{self, BoxFuture, FutureExt};
-use lockstep_common::{Kernels, Line, PARALLEL_LINES, Tensor};
-use lockstep_proto::{Outbox, Payload, Transport};
-use rayon::prelude::*;
+use lockstep_common::Kernels;
+use lockstep_proto::{FileChannel, Payload, Publisher, Transport, wire};
+use rustix::time::{ClockId, clock_gettime};
 use tokio::sync::mpsc;
 
 use super::executor::{Executor, News};
 use super::handle::{Handle, Input, Outgoing, QUEUE_LENGTH};
 use super::offload::offload;
-use crate::messages::{Action, Event};
+use crate::messages::{Action, Effect, Event, RunId};
 use crate::placement::worker::WorkerId;
 use crate::scheduler::cluster::Cluster;
+use crate::scheduler::status::status;
 use crate::time::Time;
-
-/// The driver waits for copies up to this size. Orders that go out together make a faster step than
-/// orders that each go when their copy is done.
-const AWAITED_COPY_LINES: usize = (16 << 20) / Line::BYTES;
 
 struct Driver {
     cluster: Cluster,
     started: Instant,
+    /// The processor time of its decisions so far.
+    busy: Duration,
     kernels: Kernels,
     handle: Handle,
     executor: Executor,
     links: HashMap<WorkerId, Link>,
+    /// Where each run that has had an update publishes its state, in this folder.
+    publishers: HashMap<RunId, Arc<Publisher>>,
+    shared_memory: Option<PathBuf>,
     news: mpsc::Sender<News>,
 }
 
 /// The way to one worker. Dropping it ends the worker's session.
 struct Link {
     queue: mpsc::Sender<Outgoing>,
-    outbox: Outbox,
+    /// If it is on this host.
+    channel: Option<FileChannel>,
     /// The size of the model that its shared memory was last offered for.
     model_lines: usize,
 }
@@ -44,12 +48,24 @@ pub(crate) async fn start(
     cluster: Cluster,
     kernels: Kernels,
     executor: Executor,
+    shared_memory: Option<PathBuf>,
     (handle, mut inputs): (Handle, mpsc::Receiver<Input>),
 ) -> mpsc::Receiver<News> {
     let (news, announced) = mpsc::channel(QUEUE_LENGTH);
-    let (started, links) = (Instant::now(), HashMap::new());
-    let mut driver = Driver { cluster, started, kernels, handle, executor, links, news };
-    driver.act().await;
+    let (started, links, publishers) = (Instant::now(), HashMap::new(), HashMap::new());
+    let mut driver = Driver {
+        cluster,
+        started,
+        busy: Duration::ZERO,
+        kernels,
+        handle,
+        executor,
+        links,
+        publishers,
+        shared_memory,
+        news,
+    };
+    driver.act([]).await;
     if driver.cluster.is_opening() {
         inputs.recv().await.into_iter().for_each(|input| driver.take(input));
     }
@@ -60,7 +76,9 @@ pub(crate) async fn start(
 impl Driver {
     async fn run(mut self, mut inputs: mpsc::Receiver<Input>) {
         let mut batch = Vec::new();
-        while let Some(now) = self.act().await.filter(|_| !self.cluster.has_stopped()) {
+        while let Some(now) =
+            self.act(batch.drain(..)).await.filter(|_| !self.cluster.has_stopped())
+        {
             let receiving = inputs.recv_many(&mut batch, QUEUE_LENGTH);
             match self.cluster.next_deadline(now) {
                 Some(time) => {
@@ -68,20 +86,21 @@ impl Driver {
                 }
                 None => drop(receiving.await),
             }
-            batch.drain(..).for_each(|input| self.take(input));
         }
         drop(inputs);
         self.executor.finish().await;
     }
 
     /// Returns the time of the decisions, or `None` if nobody reads the news any more.
-    async fn act(&mut self) -> Option<Time> {
+    async fn act(&mut self, inputs: impl IntoIterator<Item = Input>) -> Option<Time> {
+        let began = thread_time();
+        inputs.into_iter().for_each(|input| self.take(input));
         let now = self.started.elapsed();
-        let actions = self.cluster.act(now);
-        for (payload, action) in self.payloads(&actions).into_iter().zip(actions) {
-            if let Some(news) = self.perform(action, payload) {
-                self.news.send(news).await.ok()?;
-            }
+        let actions = self.cluster.act(now).into_iter();
+        let all_news: Vec<_> = actions.filter_map(|action| self.perform(action)).collect();
+        self.busy += thread_time() - began;
+        for news in all_news {
+            self.news.send(news).await.ok()?;
         }
         Some(now)
     }
@@ -90,14 +109,20 @@ impl Driver {
         let now = self.started.elapsed();
         let event = match input {
             Input::Call(call) => return call(&mut self.cluster, now),
+            Input::Status(reply) => {
+                let deciding_seconds = self.busy.as_secs_f64();
+                return drop(
+                    reply.send(wire::Status { deciding_seconds, ..status(&self.cluster, now) }),
+                );
+            }
             Input::Join(id, profile, queue) => {
-                self.links.insert(id, Link { queue, outbox: Outbox::default(), model_lines: 0 });
+                self.links.insert(id, Link { queue, channel: None, model_lines: 0 });
                 Event::Joined(id, profile)
             }
-            Input::Shared(id, outbox) => {
+            Input::Shared(id, channel) => {
                 // The worker may have been disconnected meanwhile.
                 let Some(link) = self.links.get_mut(&id) else { return };
-                link.outbox = outbox;
+                link.channel = Some(channel);
                 Event::TransportChanged(id, Transport::SharedMemory)
             }
             Input::Opened(run, result) => self.executor.opened(run, result),
@@ -109,36 +134,16 @@ impl Driver {
         self.cluster.handle(now, event);
     }
 
-    /// For each action that sends a tensor, that tensor as it travels. Copies to shared memory run
-    /// in parallel.
-    fn payloads(&self, actions: &[Action]) -> Vec<Option<BoxFuture<'static, Payload>>> {
-        let to_send = |action: &Action| match action {
-            Action::Send(id, _, tensor) => {
-                Some((self.links.get(id)?.outbox.clone(), tensor.clone()))
-            }
-            _ => None,
-        };
-        let sends: Vec<_> = actions.iter().map(to_send).collect();
-        let lines =
-            |(outbox, tensor): &(Outbox, Tensor)| if outbox.is_shared() { tensor.len() } else { 0 };
-        let is_worth_a_thread = |send| (PARALLEL_LINES..=AWAITED_COPY_LINES).contains(&lines(send));
-        let per_thread = if sends.iter().flatten().any(is_worth_a_thread) { 1 } else { usize::MAX };
-        let copy = |send: (Outbox, Tensor)| match lines(&send) {
-            ..=AWAITED_COPY_LINES => future::ready(send.0.copy(send.1)).boxed(),
-            lines => offload(lines, move || send.0.copy(send.1)),
-        };
-        sends.into_par_iter().with_min_len(per_thread).map(|send| send.map(copy)).collect()
-    }
-
     /// An action for a worker whose link has been dropped is passed over. The scheduler is about to
     /// hear that the worker is gone.
-    fn perform(
-        &mut self,
-        action: Action,
-        payload: Option<BoxFuture<'static, Payload>>,
-    ) -> Option<News> {
+    fn perform(&mut self, action: Action) -> Option<News> {
         match action {
-            Action::Send(id, order, _) => self.send(id, Outgoing::Order(order, payload?)),
+            Action::Send(id, order, tensor) => {
+                let channel = self.links.get(&id)?.channel.as_ref();
+                let publishers = self.publishers.values().map(Arc::as_ref);
+                let payload = Payload::of_order(&order, tensor, channel, publishers);
+                self.send(id, Outgoing::Order(order, payload));
+            }
             Action::ResizeSharedMemory(id, lines) => {
                 if std::mem::replace(&mut self.links.get_mut(&id)?.model_lines, lines) != lines {
                     self.send(id, Outgoing::OfferSharedMemory(lines));
@@ -150,12 +155,19 @@ impl Driver {
                     link.queue.try_send(Outgoing::End(tonic::Status::failed_precondition(refusal)));
             }
             Action::Update(run, update) => {
+                let (folder, lines) = (&self.shared_memory, update.job.plan.published_lines());
+                let new = || Publisher::new(folder.clone(), lines).into();
+                let publisher = self.publishers.entry(run).or_insert_with(new).clone();
                 let (handle, kernels) = (self.handle.clone(), self.kernels);
-                let lines = update.sums.iter().map(|sum| sum.values.len()).sum();
-                let updating = offload(lines, move || update.compute(kernels));
+                let updating = offload(update.lines(), move || update.compute(kernels, &publisher));
                 tokio::spawn(async move { handle.tell(Event::Updated(run, updating.await)).await });
             }
-            Action::Effect(run, effect) => return self.executor.perform(run, effect),
+            Action::Effect(run, effect) => {
+                if matches!(effect, Effect::Close(_)) {
+                    self.publishers.remove(&run);
+                }
+                return self.executor.perform(run, effect);
+            }
         }
         None
     }
@@ -166,4 +178,9 @@ impl Driver {
             self.links.remove(&id);
         }
     }
+}
+
+/// The processor time that this thread has had.
+fn thread_time() -> Duration {
+    clock_gettime(ClockId::ThreadCPUTime).try_into().unwrap_or_default()
 }

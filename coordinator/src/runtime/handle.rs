@@ -1,9 +1,8 @@
 //! How every other task and thread sends input to the driver.
 
 use anyhow::Result;
-use futures::future::BoxFuture;
 use lockstep_proto::wire::{self, order};
-use lockstep_proto::{Outbox, Payload};
+use lockstep_proto::{FileChannel, Payload};
 use tokio::sync::{mpsc, oneshot};
 
 use super::source::OpenJob;
@@ -11,7 +10,6 @@ use crate::messages::{Event, RunId};
 use crate::placement::worker::{Profile, WorkerId};
 use crate::record::Checkpoint;
 use crate::scheduler::cluster::Cluster;
-use crate::scheduler::status::status;
 use crate::time::Time;
 
 pub(crate) const QUEUE_LENGTH: usize = 256;
@@ -31,17 +29,17 @@ pub(crate) enum Input {
     Event(Event),
     Join(WorkerId, Profile, mpsc::Sender<Outgoing>),
     /// The worker has accepted new shared memory.
-    Shared(WorkerId, Outbox),
+    Shared(WorkerId, FileChannel),
     Opened(RunId, Result<(OpenJob, Checkpoint)>),
     Call(Call),
+    Status(oneshot::Sender<wire::Status>),
 }
 
 type Call = Box<dyn FnOnce(&mut Cluster, Time) + Send>;
 
 /// What the driver sends a worker's session.
 pub(crate) enum Outgoing {
-    /// Its tensor may still be on its way into shared memory.
-    Order(order::Kind, BoxFuture<'static, Payload>),
+    Order(order::Kind, Payload),
     /// Offers shared memory for a model of so many lines, if the worker may be able to use it.
     OfferSharedMemory(usize),
     End(tonic::Status),
@@ -49,7 +47,9 @@ pub(crate) enum Outgoing {
 
 impl Handle {
     pub async fn status(&self) -> Result<wire::Status> {
-        self.call(|cluster, now| status(cluster, now)).await
+        let (reply, answer) = oneshot::channel();
+        self.send(Input::Status(reply)).await;
+        Ok(answer.await.map_err(|_| Stopping)?)
     }
 
     /// Asks for a last checkpoint of each open job, after which the news ends.

@@ -10,6 +10,8 @@ use tokio::sync::oneshot;
 /// A longer pass runs on threads of its own, so that other jobs' steps do not queue behind it.
 const LONG_PASS_LINES: usize = (128 << 20) / Line::BYTES;
 
+static SHORT_PASSES: LazyLock<Option<ThreadPool>> =
+    LazyLock::new(|| ThreadPoolBuilder::new().start_handler(keep_to_one_core).build().ok());
 static LONG_PASSES: LazyLock<Option<ThreadPool>> =
     LazyLock::new(|| ThreadPoolBuilder::new().build().ok());
 
@@ -24,9 +26,28 @@ pub(super) fn offload<T: Send + 'static>(
     }
     let (reply, answer) = oneshot::channel();
     let work = move || drop(reply.send(work()));
-    match (lines > LONG_PASS_LINES).then(|| LONG_PASSES.as_ref()).flatten() {
+    match if lines > LONG_PASS_LINES { &*LONG_PASSES } else { &*SHORT_PASSES } {
         Some(pool) => pool.spawn(work),
         None => rayon::spawn(work),
     }
     answer.map(|answer| answer.expect("a panic on rayon's threads ends the process")).boxed()
 }
+
+/// Threads that wake for less than a millisecond often wake on the same core, and the system does
+/// not move them in time. So where the pool has a thread for each core, each keeps to its own.
+#[cfg(target_os = "linux")]
+fn keep_to_one_core(index: usize) {
+    use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
+
+    let Ok(allowed) = sched_getaffinity(None) else { return };
+    let cores: Vec<_> = (0..CpuSet::MAX_CPU).filter(|&core| allowed.is_set(core)).collect();
+    if cores.len() == rayon::current_num_threads() {
+        let mut own = CpuSet::new();
+        own.set(cores[index]);
+        // Failing costs only speed.
+        let _ = sched_setaffinity(None, &own);
+    }
+}
+
+#[cfg(not(target_os = "linux"))]
+fn keep_to_one_core(_: usize) {}

@@ -6,7 +6,6 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 use std::time::Duration;
 
-use futures::FutureExt;
 use futures::stream::{self, BoxStream, StreamExt};
 use lockstep_common::limits;
 use lockstep_proto::wire::{self, order, report};
@@ -25,8 +24,9 @@ use crate::placement::worker::{Profile, WorkerId};
 
 const GREETING_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// A worker has one assignment at a time, so only one that is stuck lets this fill up.
-const ORDERS_QUEUED: usize = 64;
+/// A worker has one assignment at a time, and a window of its parts, so only one that is stuck lets
+/// this fill up.
+const ORDERS_QUEUED: usize = 256;
 
 type Orders = mpsc::Sender<Outgoing>;
 
@@ -96,8 +96,7 @@ impl Sessions {
 
         let frames = move |outgoing| match outgoing {
             Outgoing::Order(kind, payload) => {
-                let chunks = payload.map(|payload| stream::iter(payload.into_orders(kind)));
-                chunks.flatten_stream().map(Ok).boxed()
+                stream::iter(payload.into_orders(kind)).map(Ok).boxed()
             }
             Outgoing::OfferSharedMemory(lines) => {
                 stream::once(offerer.clone().offer(lines)).flat_map(stream::iter).map(Ok).boxed()
@@ -179,9 +178,10 @@ impl Session {
                     let unasked = |_| Status::failed_precondition("no shared memory was offered");
                     let offer = self.offers.try_recv().map_err(unasked)?;
                     if accepted {
-                        let outbox;
-                        (outbox, inbox) = offer.into_ends();
-                        self.handle.send(Input::Shared(id, outbox)).await;
+                        let lost = |_| Status::unavailable("its shared memory could not be set up");
+                        let channel;
+                        (channel, inbox) = offer.into_ends().map_err(lost)?;
+                        self.handle.send(Input::Shared(id, channel)).await;
                     } else {
                         self.offers.close();
                         self.handle.tell(Event::TransportChanged(id, Transport::Grpc)).await;

@@ -56,7 +56,7 @@ impl Cluster {
             Event::JobRemoved(id) => self.queue.remove_job(&id),
             Event::SubmissionRemoved(id) => self.queue.remove_submission(&id),
             Event::Opened(run, result) => self.start_run(now, run, result),
-            Event::Updated(run, updated) => self.run(run).receive_update(now, updated),
+            Event::Updated(run, updated) => self.run(run).receive_update(updated),
             Event::Evaluated(run, scores) => self.run(run).receive_scores(scores),
             Event::Saved(run, result) => self.run(run).receive_save(now, result),
             Event::Stop => self.is_stopping = true,
@@ -131,9 +131,12 @@ impl Cluster {
                 self.remove_worker(id);
                 return self.actions.push(Action::Disconnect(id, None));
             }
+            (report::Kind::Listening(contact), _) => {
+                return self.worker(id).contact = Some(contact);
+            }
             (report, Some(run)) => self.run(run).receive(now, id, report, tensor),
-            // It may still have been loading for its last job.
-            (report::Kind::Held(_), None) => Ok(()),
+            // It may still have been loading or dialling for its last job.
+            (report::Kind::Held(_) | report::Kind::Reached(_), None) => Ok(()),
             (_, None) => Err(anyhow!("a report came from a worker that has no job")),
         };
         if let Err(error) = result {
@@ -196,7 +199,10 @@ impl Cluster {
             let ending = run.act(now, &mut self.actions);
             endings.extend(ending.map(|ending| (id, run.progress(&ending), ending)));
             for worker in run.roster().ready_to_leave(run.needs_workers()) {
-                self.pool.free.insert(worker, run.remove_worker(worker));
+                let mut worker = run.remove_worker(worker);
+                self.actions
+                    .extend(worker.forget_peers().map(|order| Action::order(worker.id, order)));
+                self.pool.free.insert(worker.id, worker);
             }
         }
         for (id, progress, ending) in endings {

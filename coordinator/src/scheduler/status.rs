@@ -26,6 +26,7 @@ pub fn status(cluster: &Cluster, now: Time) -> wire::Status {
         latest: latest.map(|latest| latest.id.clone()).unwrap_or_default(),
         jobs: jobs(cluster),
         workers: connected.into_iter().chain(cluster.pool.departed.iter().cloned()).collect(),
+        deciding_seconds: 0.0,
         events: cluster.pool.events(now).collect(),
     }
 }

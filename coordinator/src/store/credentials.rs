@@ -5,8 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use lockstep_files::{self as files, Access};
-use lockstep_proto::{SERVER_NAME, Token};
-use rcgen::{CertificateParams, DistinguishedName, KeyPair, date_time_ymd};
+use lockstep_proto::Token;
 use tokio::sync::watch;
 use tonic::transport::Identity;
 use tracing::{info, warn};
@@ -31,15 +30,9 @@ pub struct Credentials {
 impl Credentials {
     /// New ones, which last as long as the process.
     pub fn generate() -> Result<Self> {
-        let key = KeyPair::generate()?;
-        let mut parameters = CertificateParams::new([SERVER_NAME.to_owned()])?;
-        parameters.distinguished_name = DistinguishedName::new();
-        parameters.distinguished_name.push(rcgen::DnType::CommonName, SERVER_NAME);
-        // An unattended cluster must not stop because a date has passed or a clock is wrong.
-        (parameters.not_before, parameters.not_after) =
-            (date_time_ymd(1970, 1, 1), date_time_ymd(9999, 12, 31));
-        let token = with_new_secret(parameters.self_signed(&key)?.der())?;
-        Ok(Self { key_pem: key.serialize_pem(), token, token_file: None, published_file: None })
+        let identity = lockstep_proto::Identity::generate()?;
+        let token = with_new_secret(identity.certificate_der())?;
+        Ok(Self { key_pem: identity.key_pem(), token, token_file: None, published_file: None })
     }
 
     /// Reads a state folder's credentials, after making them if it has none.

@@ -13,6 +13,7 @@ use tonic::service::Interceptor;
 use tonic::service::interceptor::InterceptedService;
 use tonic::transport::{Certificate, Channel, ClientTlsConfig, Endpoint};
 
+use super::identity::provider;
 use super::token::{SERVER_NAME, Token};
 use crate::address::Address;
 use crate::transport::http2::{FRAME_BYTES, PING_INTERVAL, PING_TIMEOUT, WINDOW_BYTES};
@@ -43,8 +44,7 @@ pub async fn connect(address: &Address, token: Option<&Token>) -> Result<Client>
     let endpoint = match token.map(Token::certificate_pem) {
         Some(pem) => endpoint.tls_config(tls.ca_certificate(Certificate::from_pem(pem)))?,
         None => {
-            #[expect(deprecated, reason = "the warning is about key exchange, which tonic sets up")]
-            let algorithms = crypto::ring::default_provider().signature_verification_algorithms;
+            let algorithms = provider().signature_verification_algorithms;
             endpoint.tls_config_with_verifier(tls, Arc::new(AnyCertificate(algorithms)))?
         }
     };

@@ -5,6 +5,8 @@ use bytemuck::pod_read_unaligned;
 use bytes::Bytes;
 use lockstep_common::{Line, Tensor};
 
+use super::descriptors::FileChannel;
+use super::publish::{Publisher, Reader};
 use super::shared_memory::Slots;
 use crate::wire::{Chunk, Order, Report, order, report};
 
@@ -20,6 +22,11 @@ pub fn pieces(mut rest: Bytes) -> impl Iterator<Item = Bytes> + Send {
     })
 }
 
+/// Received bytes are not aligned, so they cannot be viewed as lines.
+pub fn read_lines(data: &[u8]) -> impl ExactSizeIterator<Item = Line> {
+    data.chunks_exact(Line::BYTES).map(pod_read_unaligned)
+}
+
 /// A tensor that is ready to be sent.
 #[derive(Default)]
 pub enum Payload {
@@ -30,9 +37,13 @@ pub enum Payload {
         slot: u32,
         lines: usize,
     },
+    Published {
+        number: u64,
+        lines: usize,
+    },
 }
 
-/// The sending end of a connection.
+/// The sending end of a worker's connection.
 #[derive(Clone, Default)]
 pub struct Outbox {
     slots: Option<Slots>,
@@ -41,13 +52,15 @@ pub struct Outbox {
 /// The receiving end of a connection.
 #[derive(Default)]
 pub struct Inbox {
+    /// The coordinator's end may have slots, and a worker's a reader.
     slots: Option<Slots>,
+    reader: Option<Reader>,
     /// The chunks so far of a tensor that has not fully arrived.
     partial: Vec<Line>,
 }
 
 impl Outbox {
-    pub(super) fn shared(slots: Slots) -> Self {
+    pub(super) fn with_slots(slots: Slots) -> Self {
         Self { slots: Some(slots) }
     }
 
@@ -67,9 +80,6 @@ impl Outbox {
 
     pub fn copy(&self, tensor: Tensor) -> Payload {
         let lines = tensor.len();
-        if lines == 0 {
-            return Payload::None;
-        }
         let claim = self.slots.as_ref().and_then(|slots| slots.claim(lines));
         let Some(claim) = claim else { return Payload::Inline(tensor) };
         Payload::Shared { slot: claim.fill(|to| to.copy_from_slice(&tensor)), lines }
@@ -77,8 +87,17 @@ impl Outbox {
 }
 
 impl Inbox {
-    pub(super) fn shared(slots: Slots) -> Self {
-        Self { slots: Some(slots), partial: Vec::new() }
+    pub(super) fn with_slots(slots: Slots) -> Self {
+        Self { slots: Some(slots), ..Self::default() }
+    }
+
+    pub(super) fn with_reader(reader: Reader) -> Self {
+        Self { reader: Some(reader), ..Self::default() }
+    }
+
+    /// Lets go of what has been published, so that its memory is freed when its job ends.
+    pub fn unmap_published(&mut self) {
+        self.reader.iter_mut().for_each(Reader::unmap);
     }
 
     /// Takes one message's chunk. If the message has a `kind`, returns that with the whole tensor,
@@ -89,7 +108,7 @@ impl Inbox {
         chunk: Option<Chunk>,
         max_lines: usize,
     ) -> Result<Option<(Kind, Tensor)>> {
-        let Chunk { lines, data, slot } = chunk.unwrap_or_default();
+        let Chunk { lines, data, slot, published } = chunk.unwrap_or_default();
         ensure!(
             lines <= max_lines as u64,
             "a tensor of {lines} lines is larger than this job's largest, of {max_lines}"
@@ -99,19 +118,37 @@ impl Inbox {
             let tensor = self.slots.as_ref().and_then(|slots| slots.read(slot as usize, lines));
             return Ok(kind.zip(Some(tensor.context("a tensor lies outside the shared memory")?)));
         }
+        if let Some(number) = published {
+            let reader = self.reader.as_mut().context("a tensor lies outside the shared memory")?;
+            return Ok(kind.zip(Some(reader.read(number, lines)?)));
+        }
 
         let (filled, arrived) = (self.partial.len(), data.len() / Line::BYTES);
         let fits = data.len().is_multiple_of(Line::BYTES) && filled + arrived <= lines;
         let is_cut_short = kind.is_some() && filled + arrived < lines;
         ensure!(fits && !is_cut_short, "a tensor's chunks do not add up to its {lines} lines");
         self.partial.reserve_exact(lines - filled);
-        // Received bytes are not aligned, so they cannot be viewed as lines.
-        self.partial.extend(data.chunks_exact(Line::BYTES).map(pod_read_unaligned::<Line>));
+        self.partial.extend(read_lines(&data));
         Ok(kind.map(|kind| (kind, std::mem::take(&mut self.partial).into())))
     }
 }
 
 impl Payload {
+    /// A worker that has a channel is handed the parameters of a `Compute` order, if they are
+    /// published. Any other tensor travels with its order.
+    pub fn of_order<'a>(
+        order: &order::Kind,
+        tensor: Tensor,
+        channel: Option<&FileChannel>,
+        mut publishers: impl Iterator<Item = &'a Publisher>,
+    ) -> Self {
+        let channel = channel.filter(|_| matches!(order, order::Kind::Compute(_)));
+        match channel.and_then(|to| publishers.find_map(|from| from.hand_over(&tensor, to))) {
+            Some((number, lines)) => Self::Published { number, lines },
+            None => Self::Inline(tensor),
+        }
+    }
+
     pub fn into_orders(self, kind: order::Kind) -> impl Iterator<Item = Order> + Send + use<> {
         self.frames(kind).map(|(kind, chunk)| Order { kind, chunk })
     }
@@ -121,16 +158,24 @@ impl Payload {
     }
 
     fn frames<Kind>(self, kind: Kind) -> impl Iterator<Item = (Option<Kind>, Option<Chunk>)> {
-        let (lines, slot, mut rest) = match self {
-            Payload::None => (0, None, Bytes::new()),
-            Payload::Inline(tensor) => (tensor.len() as u64, None, Bytes::from_owner(tensor)),
-            Payload::Shared { slot, lines } => (lines as u64, Some(slot), Bytes::new()),
-        };
+        let (mut header, mut rest) = (Chunk::default(), Bytes::new());
+        match self {
+            Self::None => {}
+            Self::Inline(tensor) => {
+                (header.lines, rest) = (tensor.len() as u64, Bytes::from_owner(tensor));
+            }
+            Self::Shared { slot, lines } => {
+                (header.lines, header.slot) = (lines as u64, Some(slot))
+            }
+            Self::Published { number, lines } => {
+                (header.lines, header.published) = (lines as u64, Some(number));
+            }
+        }
         let mut kind = Some(kind);
         std::iter::from_fn(move || {
             kind.as_ref()?;
             let data = rest.split_to(rest.len().min(CHUNK_BYTES));
-            let chunk = (lines > 0).then_some(Chunk { lines, data, slot });
+            let chunk = (header.lines > 0).then(|| Chunk { data, ..header.clone() });
             Some((kind.take_if(|_| rest.is_empty()), chunk))
         })
     }
@@ -172,7 +217,7 @@ mod tests {
             (1, 65, None, "do not add up"),
             (1, 0, Some(0), "outside the shared memory"),
         ] {
-            let chunk = Chunk { lines, data: vec![0; bytes].into(), slot };
+            let chunk = Chunk { lines, data: vec![0; bytes].into(), slot, published: None };
             let error = Inbox::default().receive(Some(()), Some(chunk), 10).unwrap_err();
             assert!(error.to_string().contains(message), "{error}");
         }
@@ -183,11 +228,11 @@ mod tests {
         use std::os::unix::fs::PermissionsExt;
 
         let folder = tempfile::tempdir().unwrap();
-        let offer = Offer::create(folder.path(), 10).unwrap();
-        let file = folder.path().join(offer.message().file_name).metadata().unwrap();
-        assert_eq!(file.permissions().mode() & 0o777, 0o600);
+        let offer = Offer::create(folder.path(), 16).unwrap();
+        let file = folder.path().join(offer.message().folder_name).metadata().unwrap();
+        assert_eq!(file.permissions().mode() & 0o777, 0o700);
         let (outbox, _) = Offer::accept(folder.path(), &offer.message()).unwrap();
-        let (_, mut inbox) = offer.into_ends();
+        let (_, mut inbox) = offer.into_ends().unwrap();
         assert_eq!(folder.path().read_dir().unwrap().count(), 0);
 
         let mut send = |lines| {
@@ -195,10 +240,10 @@ mod tests {
             let shared = matches!(payload, Payload::Shared { .. });
             (shared, deliver(payload, &mut inbox, 100).unwrap())
         };
-        let (first, second, third) = (send(20), send(10), send(10));
+        let (first, second, third) = (send(44), send(20), send(20));
         assert_eq!((first.0, second.0, third.0), (true, true, false));
-        assert_eq!((&*first.1, &*second.1), (&*numbered(20), &*third.1));
+        assert_eq!((&*first.1, &*second.1), (&*numbered(44), &*third.1));
         drop((first, second));
-        assert!(send(30).0);
+        assert!(send(64).0);
     }
 }

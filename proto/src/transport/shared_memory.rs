@@ -1,14 +1,13 @@
-//! Shared memory between the coordinator and one worker on its host.
+//! Shared memory through which one worker sends tensors to the coordinator on its host.
 //!
-//! A region is 64 bytes of flags, then slots of one model's size. Each slot has one writer, and its
-//! flag says who may touch it: the writer claims the slot, fills it and names it over gRPC; the
-//! reader frees it when it drops the tensor. So nothing is overwritten while it is read, however
-//! late a worker is, and a tensor that finds no free slot simply goes over gRPC.
+//! A region is the slots' flags, and then the slots. A flag says who may touch its slot: the worker
+//! claims some slots, fills them and names them over gRPC; the coordinator frees them when it drops
+//! the tensor. So nothing is overwritten while it is read, and a tensor that finds no free slots
+//! simply goes over gRPC.
 
 #![allow(unsafe_code)]
 
 use std::fs::File;
-use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 
@@ -16,24 +15,21 @@ use anyhow::{Result, ensure};
 use lockstep_common::{Line, Tensor};
 use memmap2::MmapRaw;
 
-const TO_WORKER: Range<usize> = 0..1;
-/// Room for three sums, or for the parameters and two moments.
-const TO_COORDINATOR: Range<usize> = 1..4;
+pub(super) const SLOTS_PER_MODEL: usize = 16;
+/// Room for the parameters and two moments, or for three sums whose parts each end inside a slot.
+const SLOTS: usize = 4 * SLOTS_PER_MODEL;
+const FLAG_LINES: usize = SLOTS * size_of::<AtomicU32>() / Line::BYTES;
 
 /// The values of a slot's flag, in the order in which it goes through them.
 const FREE: u32 = 0;
 const CLAIMED: u32 = 1;
 const FILLED: u32 = 2;
 
-/// The slots of one direction.
 #[derive(Clone)]
-pub(crate) struct Slots {
-    region: Arc<Region>,
-    slots: Range<usize>,
-}
+pub(super) struct Slots(Arc<Region>);
 
 /// Slots that this process has reserved, to write a tensor into.
-pub(crate) struct Claim(Span);
+pub(super) struct Claim(Span);
 
 /// Slots that the peer has filled. Dropping them lets the peer use them again.
 struct Filled(Span);
@@ -45,16 +41,27 @@ struct Span {
     lines: usize,
 }
 
-pub(crate) struct Region {
+struct Region {
     memory: MmapRaw,
-    pub slot_lines: usize,
+    slot_lines: usize,
 }
 
 impl Slots {
+    pub fn map(file: &File, slot_lines: usize) -> Result<Self> {
+        let memory = MmapRaw::map_raw(file)?;
+        let fits = slot_lines > 0 && memory.len() as u64 == region_bytes(slot_lines);
+        ensure!(fits, "the region has not the size that was offered");
+        Ok(Self(Arc::new(Region { memory, slot_lines })))
+    }
+
+    pub fn slot_lines(&self) -> usize {
+        self.0.slot_lines
+    }
+
     pub fn claim(&self, lines: usize) -> Option<Claim> {
         let is_free =
             |span: &Span| span.flags().iter().all(|flag| flag.load(Ordering::Acquire) == FREE);
-        let span = self.slots.clone().filter_map(|first| self.span(first, lines)).find(is_free)?;
+        let span = (0..SLOTS).filter_map(|first| self.span(first, lines)).find(is_free)?;
         let claim = |flag: &AtomicU32| flag.swap(CLAIMED, Ordering::Acquire) == FREE;
         span.flags().iter().all(claim).then_some(Claim(span))
     }
@@ -67,9 +74,8 @@ impl Slots {
     }
 
     fn span(&self, first: usize, lines: usize) -> Option<Span> {
-        let count = lines.div_ceil(self.region.slot_lines);
-        let inside = self.slots.contains(&first) && count <= self.slots.end - first;
-        inside.then(|| Span { region: self.region.clone(), first, lines })
+        let inside = first < SLOTS && lines.div_ceil(self.0.slot_lines) <= SLOTS - first;
+        inside.then(|| Span { region: self.0.clone(), first, lines })
     }
 }
 
@@ -101,14 +107,13 @@ impl Drop for Filled {
 impl Span {
     fn memory(&self) -> *mut [Line] {
         let start = self.region.memory.as_mut_ptr().cast::<Line>();
-        let first = start.wrapping_add(1 + self.first * self.region.slot_lines);
+        let first = start.wrapping_add(FLAG_LINES + self.first * self.region.slot_lines);
         std::ptr::slice_from_raw_parts_mut(first, self.lines)
     }
 
     fn flags(&self) -> &[AtomicU32] {
-        // SAFETY: the mapping is page-aligned, and its first line is only ever used as atomics.
-        let all =
-            unsafe { &*self.region.memory.as_ptr().cast::<[AtomicU32; TO_COORDINATOR.end]>() };
+        // SAFETY: the mapping is page-aligned, and its first lines are only ever used as atomics.
+        let all = unsafe { &*self.region.memory.as_ptr().cast::<[AtomicU32; SLOTS]>() };
         &all[self.first..][..self.lines.div_ceil(self.region.slot_lines)]
     }
 
@@ -117,24 +122,7 @@ impl Span {
     }
 }
 
-impl Region {
-    pub fn map(file: &File, slot_lines: usize) -> Result<Arc<Self>> {
-        let memory = MmapRaw::map_raw(file)?;
-        let fits = slot_lines > 0 && memory.len() as u64 == region_bytes(slot_lines);
-        ensure!(fits, "the region has not the size that was offered");
-        Ok(Arc::new(Self { memory, slot_lines }))
-    }
-
-    pub fn to_worker(self: &Arc<Self>) -> Slots {
-        Slots { region: self.clone(), slots: TO_WORKER }
-    }
-
-    pub fn to_coordinator(self: &Arc<Self>) -> Slots {
-        Slots { region: self.clone(), slots: TO_COORDINATOR }
-    }
-}
-
-pub(crate) fn region_bytes(slot_lines: usize) -> u64 {
-    let slot_bytes = (slot_lines as u64).saturating_mul(Line::BYTES as u64);
-    slot_bytes.saturating_mul(TO_COORDINATOR.end as u64).saturating_add(Line::BYTES as u64)
+pub(super) fn region_bytes(slot_lines: usize) -> u64 {
+    let lines = (slot_lines as u64).saturating_mul(SLOTS as u64).saturating_add(FLAG_LINES as u64);
+    lines.saturating_mul(Line::BYTES as u64)
 }

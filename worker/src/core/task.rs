@@ -1,6 +1,7 @@
-//! One assignment, computed a piece at a time: a sum for each of its nodes, or a lease's rounds.
+//! One assignment, computed a piece at a time: the parts of its nodes' sums, or a lease's rounds.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
@@ -34,11 +35,23 @@ pub struct Task {
     pub(super) shards: Option<BTreeMap<u32, Arc<Dataset>>>,
     pub(super) outbox: Outbox,
     pub(super) kind: TaskKind,
+    /// Its reports are for `Worker::computed`, and not for the coordinator.
+    pub has_route: bool,
 }
 
 pub(super) enum TaskKind {
-    Sums { step: u64, nodes: VecDeque<Node>, parameters: Tensor },
+    Sums(Sums),
     Lease(Lease),
+}
+
+pub(super) struct Sums {
+    step: u64,
+    parameters: Tensor,
+    /// The parts still to write, node after node.
+    parts: VecDeque<(Node, Range<usize>)>,
+    /// Of the node that is being written.
+    loss: f64,
+    spent: Spent,
 }
 
 pub(super) struct Lease {
@@ -53,8 +66,17 @@ pub(super) struct Lease {
 
 /// The result of one piece of a task.
 pub enum Computed {
-    Sum { node: Node, loss: f64, values: Payload },
+    Part { node: Node, lines: Range<usize>, values: Payload },
     Round(Result<(), Diverged>),
+}
+
+/// The time that a piece has taken.
+#[derive(Clone, Copy, Default)]
+pub struct Spent {
+    pub compute: Duration,
+    /// How long the worker waited for a core before it computed, and during `compute`.
+    pub queued: Duration,
+    pub preempted: Duration,
 }
 
 /// Computes tasks, and keeps one job's working memory from one to the next.
@@ -80,16 +102,14 @@ impl Computer {
         let (_, trainer) = self.trainer.get_or_insert_with(new);
         task.shards.take().into_iter().for_each(|shards| trainer.hold(shards));
         match &mut task.kind {
-            TaskKind::Sums { step, nodes, parameters } => {
-                let (node, mut loss) = (nodes.pop_front().expect("the task is not over"), 0.0);
-                let values = task.outbox.fill(parameters.len(), |values| {
-                    loss = trainer.sum(parameters, *step, node, values);
-                });
-                // Free their slot of shared memory now, since the last sum may start the next step.
-                if nodes.is_empty() {
-                    *parameters = Tensor::default();
+            TaskKind::Sums(sums) => {
+                let (node, lines) = sums.parts.pop_front().expect("the task is not over");
+                if lines.start == 0 {
+                    sums.loss = trainer.compute_sum(&sums.parameters, sums.step, node);
                 }
-                Computed::Sum { node, loss, values }
+                let values =
+                    task.outbox.fill(lines.len(), |to| trainer.write_sum(lines.clone(), to));
+                Computed::Part { node, lines, values }
             }
             TaskKind::Lease(lease) if lease.is_over(plan) => Computed::Round(Ok(())),
             TaskKind::Lease(lease) => Computed::Round(trainer.step(&mut lease.state)),
@@ -98,11 +118,27 @@ impl Computer {
 }
 
 impl Task {
+    /// The nodes whose sums it has yet to begin, in their order.
+    pub(super) fn nodes(&self) -> Vec<Node> {
+        let TaskKind::Sums(Sums { parts, .. }) = &self.kind else { return Vec::new() };
+        parts.iter().filter(|(_, lines)| lines.start == 0).map(|&(node, _)| node).collect()
+    }
+
+    /// A task that has a route is made before its parameters have come.
+    pub(super) fn set_parameters(&mut self, parameters: Tensor) {
+        if let TaskKind::Sums(sums) = &mut self.kind {
+            sums.parameters = parameters;
+        }
+    }
+
     /// How many samples its next piece has.
     pub fn next_samples(&self) -> usize {
         let plan = &self.job.plan;
         match &self.kind {
-            TaskKind::Sums { step, nodes, .. } => plan.round_samples(*step, nodes[0]),
+            TaskKind::Sums(Sums { step, parts, .. }) => match parts[0] {
+                (node, Range { start: 0, .. }) => plan.round_samples(*step, node),
+                _ => 0,
+            },
             TaskKind::Lease(lease) if lease.is_over(plan) => 0,
             TaskKind::Lease(lease) => {
                 plan.round_samples(lease.state.step, Node::root(plan.shards()))
@@ -110,30 +146,60 @@ impl Task {
         }
     }
 
-    /// Returns what to send after a piece that took `time`, and whether the task is over.
+    /// Returns what to send after a piece, and whether the task is over.
     /// `is_link_busy` says that an earlier report is still waiting to be sent.
     pub fn report(
         &mut self,
         piece: Computed,
-        time: Duration,
+        spent: Spent,
         is_link_busy: bool,
     ) -> (Vec<Report>, bool) {
         let assignment = self.assignment;
         match (piece, &mut self.kind) {
-            (Computed::Sum { node, loss, values }, TaskKind::Sums { step, nodes, .. }) => {
-                let (node, compute_nanos) = (Some(node.into()), time.as_nanos() as u64);
-                let sum = wire::Sum { assignment, step: *step, node, loss, compute_nanos };
-                (vec![(report::Kind::Sum(sum), values)], nodes.is_empty())
+            (Computed::Part { node, lines, values }, TaskKind::Sums(sums)) => {
+                let first_line = lines.start as u64;
+                let part = wire::Part { assignment, node: Some(node.into()), first_line };
+                let mut reports = vec![(report::Kind::Part(part), values)];
+                reports.extend(sums.report(assignment, node, spent));
+                (reports, sums.parts.is_empty())
             }
             (Computed::Round(Err(Diverged { step })), _) => {
                 let diverged = wire::Diverged { assignment, step };
                 (vec![(report::Kind::Diverged(diverged), Payload::None)], true)
             }
             (Computed::Round(Ok(())), TaskKind::Lease(lease)) => {
-                lease.report(assignment, &self.job.plan, &self.outbox, time, is_link_busy)
+                lease.report(assignment, &self.job.plan, &self.outbox, spent.compute, is_link_busy)
             }
             _ => unreachable!("a task reports only its own pieces"),
         }
+    }
+}
+
+impl Sums {
+    pub(super) fn new(step: u64, parameters: Tensor, nodes: &[Node], cut: &[Range<usize>]) -> Self {
+        let parts = nodes.iter().flat_map(|&node| cut.iter().map(move |part| (node, part.clone())));
+        Self { step, parameters, parts: parts.collect(), loss: 0.0, spent: Spent::default() }
+    }
+
+    /// The `Sum` report, after a node's last part.
+    fn report(&mut self, assignment: u64, node: Node, spent: Spent) -> Option<Report> {
+        self.spent.compute += spent.compute;
+        self.spent.queued += spent.queued;
+        self.spent.preempted += spent.preempted;
+        if self.parts.front().is_some_and(|(_, lines)| lines.start > 0) {
+            return None;
+        }
+        let Spent { compute, queued, preempted } = std::mem::take(&mut self.spent);
+        let sum = wire::Sum {
+            assignment,
+            step: self.step,
+            node: Some(node.into()),
+            loss: self.loss,
+            compute_nanos: compute.as_nanos() as u64,
+            queued_nanos: queued.as_nanos() as u64,
+            preempted_nanos: preempted.as_nanos() as u64,
+        };
+        Some((report::Kind::Sum(sum), Payload::None))
     }
 }
 

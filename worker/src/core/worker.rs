@@ -5,15 +5,16 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use anyhow::{Context, Result, ensure};
-use lockstep_common::{Dataset, Tensor};
+use lockstep_common::{Dataset, Kernels, Tensor};
 use lockstep_proto::wire::{self, order, report};
-use lockstep_proto::{Inbox, Outbox};
+use lockstep_proto::{Inbox, Outbox, Payload};
 
-use super::task::{JobInfo, Lease, Task, TaskKind};
+use super::exchange::{Exchange, Output};
+use super::task::{JobInfo, Lease, Report, Sums, Task, TaskKind};
 
 /// Its shards outlive a connection, so a coordinator that restarts need not send them again.
-#[derive(Default)]
 pub struct Worker {
+    kernels: Kernels,
     job: Option<Arc<JobInfo>>,
     shards: BTreeMap<u32, Arc<Dataset>>,
     connection: Connection,
@@ -28,6 +29,11 @@ struct Connection {
     fetch: Option<Fetch>,
     /// The last lease's assignment, and the step at which it ends.
     lease: Option<(u64, Arc<AtomicU64>)>,
+    exchange: Option<Exchange>,
+    /// Parts from peers that have got their orders sooner, for assignments from this one on.
+    early: Vec<(wire::Part, Tensor)>,
+    next_assignment: u64,
+    has_had_job: bool,
     is_leaving: bool,
 }
 
@@ -40,11 +46,17 @@ struct Fetch {
 
 /// What the worker needs its driver to do.
 pub enum Action {
-    Report(report::Kind),
+    Report(Report),
     /// To be answered with [`Worker::fetched`].
     Fetch(Arc<JobInfo>, u32),
     /// To be answered with [`Worker::shared`].
     OpenSharedMemory(wire::Share),
+    /// Opens a port for peers and reports `Listening`, if the coordinator is on another host.
+    Listen,
+    /// To be answered with a `Reached` report whenever a connection to a peer opens or closes.
+    ChangePeers(wire::Peers),
+    /// For that peer's [`Worker::deliver`]. It is dropped if there is no connection.
+    SendToPeer(u64, wire::Part, Tensor),
     /// Passes a command to the thread that computes.
     Queue(Command),
 }
@@ -57,19 +69,39 @@ pub enum Command {
     Leave,
 }
 
+impl Action {
+    pub fn report(kind: report::Kind) -> Self {
+        Self::Report((kind, Payload::None))
+    }
+}
+
 impl Worker {
+    pub fn new(kernels: Kernels) -> Self {
+        Self { kernels, job: None, shards: BTreeMap::new(), connection: Connection::default() }
+    }
+
     /// An error means that the coordinator has broken the protocol.
     pub fn receive(&mut self, order: wire::Order) -> Result<Vec<Action>> {
         if self.connection.is_leaving {
             return Ok(Vec::new());
         }
-        let max_lines = self.job.as_ref().map_or(0, |job| job.plan.state_lines());
+        let max_lines = self.job.as_ref().map_or(0, |job| job.plan.published_lines());
         let whole = self.connection.inbox.receive(order.kind, order.chunk, max_lines)?;
         let Some((order, tensor)) = whole else { return Ok(Vec::new()) };
         Ok(match order {
             order::Kind::Share(share) => vec![Action::OpenSharedMemory(share)],
             order::Kind::Hold(hold) => self.hold(hold)?,
-            order::Kind::Compute(compute) => vec![self.start_sums(compute, tensor)?],
+            order::Kind::Compute(compute) => self.start_sums(compute, tensor)?,
+            order::Kind::Part(part) => {
+                let relayed = report::Kind::Relayed(wire::Relayed { assignment: part.assignment });
+                let receipt = self.connection.exchange(part.assignment).map(|_| relayed);
+                receipt.map(Action::report).into_iter().chain(self.deliver(part, tensor)).collect()
+            }
+            order::Kind::Abandon(wire::Abandon { assignment }) => {
+                self.connection.exchange(assignment).into_iter().for_each(Exchange::abandon);
+                self.connection.advance_exchange()
+            }
+            order::Kind::Peers(peers) => vec![Action::ChangePeers(peers)],
             order::Kind::Lease(lease) => vec![self.start_lease(lease, tensor)?],
             order::Kind::Limit(wire::Limit { assignment, until_step }) => {
                 let lease = self.connection.lease.iter().filter(|(id, _)| *id == assignment);
@@ -79,13 +111,29 @@ impl Worker {
         })
     }
 
+    /// Takes a part from a peer.
+    pub fn deliver(&mut self, part: wire::Part, values: Tensor) -> Vec<Action> {
+        if part.assignment >= self.connection.next_assignment {
+            self.connection.early.push((part, values));
+        } else if let Some(exchange) = self.connection.exchange(part.assignment) {
+            exchange.receive(part, values);
+        }
+        self.connection.advance_exchange()
+    }
+
+    /// Takes a report of a task that has a route.
+    pub fn computed(&mut self, report: Report) -> Vec<Action> {
+        self.connection.exchange.as_mut().expect("an exchange outlasts its task").computed(report);
+        self.connection.advance_exchange()
+    }
+
     /// Takes the worker's ends of the shared memory, or `None` if that could not be opened.
     pub fn shared(&mut self, ends: Option<(Outbox, Inbox)>) -> Action {
         let accepted = ends.is_some();
         if let Some(ends) = ends {
             (self.connection.outbox, self.connection.inbox) = ends;
         }
-        Action::Report(report::Kind::Shared(wire::Shared { accepted }))
+        Action::report(report::Kind::Shared(wire::Shared { accepted }))
     }
 
     /// Takes the shard that was asked for, or `None` if the coordinator no longer has the job open.
@@ -125,6 +173,7 @@ impl Worker {
     }
 
     fn hold(&mut self, mut hold: wire::Hold) -> Result<Vec<Action>> {
+        self.connection.inbox.unmap_published();
         let Some(plan) = hold.plan.take() else {
             (self.job, self.shards, self.connection.hold) = (None, BTreeMap::new(), hold);
             return Ok(vec![Action::Queue(Command::FreeMemory)]);
@@ -138,7 +187,11 @@ impl Worker {
         self.shards.retain(|shard, _| is_same_data && wanted.contains(shard));
         let free_memory = hold.shards.is_empty().then_some(Action::Queue(Command::FreeMemory));
         (self.job, self.connection.hold) = (Some(job), hold);
-        Ok(free_memory.into_iter().chain(self.load()).collect())
+        // By now it has been offered shared memory, which would show that it needs no peers.
+        let is_first_job = !std::mem::replace(&mut self.connection.has_had_job, true);
+        let listen =
+            (is_first_job && !self.connection.outbox.is_shared()).then_some(Action::Listen);
+        Ok(listen.into_iter().chain(free_memory).chain(self.load()).collect())
     }
 
     /// Reports what is held and fetches the next shard, unless one is on its way. The coordinator
@@ -149,7 +202,7 @@ impl Worker {
             return Vec::new();
         };
         let (version, shards) = (hold.version, self.shards.keys().copied().collect());
-        let mut actions = vec![Action::Report(report::Kind::Held(wire::Held { version, shards }))];
+        let mut actions = vec![Action::report(report::Kind::Held(wire::Held { version, shards }))];
         if let Some(&shard) = hold.shards.iter().find(|shard| !self.shards.contains_key(shard)) {
             *fetch = Some(Fetch { job: job.clone(), shard, version });
             actions.push(Action::Fetch(job, shard));
@@ -157,14 +210,33 @@ impl Worker {
         actions
     }
 
-    fn start_sums(&self, order: wire::Compute, parameters: Tensor) -> Result<Action> {
-        let job = self.job_named(&order.job)?;
-        let nodes: Option<Vec<_>> = order.nodes.iter().map(|node| node.check(&job.plan)).collect();
+    fn start_sums(&mut self, order: wire::Compute, parameters: Tensor) -> Result<Vec<Action>> {
+        let wire::Compute { assignment, job, step, nodes, parts, route } = order;
+        let (job, has_route) = (self.job_named(&job)?, route.is_some());
+        ensure!(self.connection.exchange.is_none(), "an order came before the last was answered");
+        let nodes: Option<Vec<_>> = nodes.iter().map(|node| node.check(&job.plan)).collect();
         let nodes = nodes.filter(|nodes| !nodes.is_empty()).context("an order names no subtree")?;
         let (expected, found) = (job.plan.network.lines(), parameters.len());
-        ensure!(found == expected, "expected parameters of {expected} lines, found {found}");
-        let kind = TaskKind::Sums { step: order.step, nodes: nodes.into(), parameters };
-        self.start(order.assignment, job, kind)
+        let fits = has_route || found == expected || found == job.plan.published_lines();
+        ensure!(fits, "expected parameters of {expected} lines, found {found}");
+        // An exchange takes each sum whole, and cuts it by itself.
+        let (cut, outbox) = match has_route {
+            true => (job.plan.network.cut(1), Outbox::default()),
+            false => (job.plan.network.cut(parts as usize), self.connection.outbox.clone()),
+        };
+        let shards = Some(self.held(nodes.iter().flat_map(|node| node.shards()))?);
+        let kind = TaskKind::Sums(Sums::new(step, parameters, &nodes, &cut));
+        let task = Box::new(Task { assignment, job, shards, outbox, kind, has_route });
+
+        let connection = &mut self.connection;
+        connection.next_assignment = assignment + 1;
+        let due = connection.early.extract_if(.., |(part, _)| part.assignment <= assignment);
+        let due: Vec<_> = due.filter(|(part, _)| part.assignment == assignment).collect();
+        let Some(route) = route else { return Ok(vec![Action::Queue(Command::Compute(task))]) };
+        let exchange = Exchange::new(route, parts as usize, task, self.kernels)?;
+        let exchange = connection.exchange.insert(exchange);
+        due.into_iter().for_each(|(part, values)| exchange.receive(part, values));
+        Ok(connection.advance_exchange())
     }
 
     fn start_lease(&mut self, order: wire::Lease, values: Tensor) -> Result<Action> {
@@ -172,19 +244,17 @@ impl Worker {
         let state = order.totals.unwrap_or_default().with_values(values, &job.plan)?;
         let until_step = Arc::new(AtomicU64::new(order.until_step));
         self.connection.lease = Some((order.assignment, until_step.clone()));
-        self.start(order.assignment, job, TaskKind::Lease(Lease::new(state, until_step)))
+        let (shards, outbox) =
+            (Some(self.held(0..job.plan.shards())?), self.connection.outbox.clone());
+        let kind = TaskKind::Lease(Lease::new(state, until_step));
+        let task =
+            Task { assignment: order.assignment, job, shards, outbox, kind, has_route: false };
+        Ok(Action::Queue(Command::Compute(task.into())))
     }
 
-    fn start(&self, assignment: u64, job: Arc<JobInfo>, kind: TaskKind) -> Result<Action> {
-        let needed: Vec<u32> = match &kind {
-            TaskKind::Sums { nodes, .. } => nodes.iter().flat_map(|node| node.shards()).collect(),
-            TaskKind::Lease(_) => (0..job.plan.shards()).collect(),
-        };
+    fn held(&self, shards: impl Iterator<Item = u32>) -> Result<BTreeMap<u32, Arc<Dataset>>> {
         let held = |shard| Some((shard, self.shards.get(&shard)?.clone()));
-        let shards: Option<_> = needed.into_iter().map(held).collect();
-        ensure!(shards.is_some(), "an order names a shard that is not held");
-        let task = Task { assignment, job, shards, outbox: self.connection.outbox.clone(), kind };
-        Ok(Action::Queue(Command::Compute(task.into())))
+        shards.map(held).collect::<Option<_>>().context("an order names a shard that is not held")
     }
 
     fn job_named(&self, id: &str) -> Result<Arc<JobInfo>> {
@@ -197,6 +267,26 @@ impl Worker {
 }
 
 impl Connection {
+    fn exchange(&mut self, assignment: u64) -> Option<&mut Exchange> {
+        self.exchange.as_mut().filter(|exchange| exchange.assignment() == assignment)
+    }
+
+    /// Carries out what the exchange asks for, and ends its assignment once it has finished.
+    fn advance_exchange(&mut self) -> Vec<Action> {
+        let outputs = self.exchange.iter_mut().flat_map(|exchange| exchange.output.drain(..));
+        let action = |output| match output {
+            Output::Peer(peer, part, values) => Action::SendToPeer(peer, part, values),
+            Output::Coordinator(report) => Action::Report(report),
+            Output::Compute(task) => Action::Queue(Command::Compute(task)),
+        };
+        let mut actions: Vec<_> = outputs.map(action).collect();
+        if let Some(exchange) = self.exchange.take_if(|exchange| exchange.is_finished()) {
+            let finished = wire::Finished { assignment: exchange.assignment() };
+            actions.push(Action::report(report::Kind::Finished(finished)));
+        }
+        actions
+    }
+
     fn end_lease(&self) {
         self.lease.iter().for_each(|(_, end)| end.store(0, Ordering::Relaxed));
     }
@@ -213,10 +303,10 @@ impl Drop for Connection {
 mod tests {
     use std::time::Duration;
 
-    use lockstep_common::{Data, Job, Kernels, Recipe};
+    use lockstep_common::{Data, Job, Recipe};
 
     use super::*;
-    use crate::core::task::Computer;
+    use crate::core::task::{Computer, Spent};
 
     fn job() -> Job {
         let data = Data { train: Dataset::synthetic(400, 1), test: Dataset::synthetic(9, 2) };
@@ -256,7 +346,8 @@ mod tests {
         let (mut computer, mut steps) = (Computer::new(Kernels::vector()), Vec::new());
         loop {
             let piece = computer.compute(&mut task);
-            let (reports, is_over) = task.report(piece, Duration::from_millis(30), is_link_busy);
+            let spent = Spent { compute: Duration::from_millis(30), ..Spent::default() };
+            let (reports, is_over) = task.report(piece, spent, is_link_busy);
             if let Some((report::Kind::Snapshot(snapshot), _)) = reports.last() {
                 steps.push(snapshot.totals.unwrap().step);
             }
@@ -268,7 +359,7 @@ mod tests {
 
     #[test]
     fn shards_are_fetched_in_order_and_outlive_a_connection() {
-        let (mut worker, job) = (Worker::default(), job());
+        let (mut worker, job) = (Worker::new(Kernels::vector()), job());
         assert_eq!(hold(&mut worker, &job, &[1, 0]), [1, 0]);
         worker.disconnect();
         assert_eq!(hold(&mut worker, &job, &[0]), [0; 0]);
@@ -278,7 +369,7 @@ mod tests {
 
     #[test]
     fn a_lease_sends_its_state_each_second_unless_its_link_is_busy_and_at_once_when_it_leaves() {
-        let (mut worker, job) = (Worker::default(), job());
+        let (mut worker, job) = (Worker::new(Kernels::vector()), job());
         hold(&mut worker, &job, &[0, 1]);
         assert_eq!(snapshots(lease(&mut worker, &job).unwrap(), false), [34, 68, 100]);
         assert_eq!(snapshots(lease(&mut worker, &job).unwrap(), true), [100]);

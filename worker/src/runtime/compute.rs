@@ -8,14 +8,22 @@ use lockstep_proto::Payload;
 use lockstep_proto::wire::{self, report};
 use tokio::sync::mpsc;
 
-use crate::core::task::{Computer, Report, Task};
+use super::run_queue::RunQueue;
+use crate::core::task::{Computed, Computer, Report, Spent, Task};
 use crate::core::worker::Command;
 
-/// Each command comes with the queue of its own connection's reports.
+/// Each command comes with the queue for its reports, which belongs to its own connection.
 pub type Commands = mpsc::Sender<(Command, mpsc::Sender<Report>)>;
 
 const LEAVE: Report = (report::Kind::Leave(wire::Leave {}), Payload::None);
 
+/// Where the thread that computes, and the one that serves the connection, wait for a core.
+struct RunQueues {
+    compute: RunQueue,
+    connection: RunQueue,
+}
+
+/// To be called on the thread that serves the connection.
 pub fn start(threads: usize, kernels: Kernels) -> Result<Commands> {
     let pool = rayon::ThreadPoolBuilder::new()
         .num_threads(threads)
@@ -23,13 +31,15 @@ pub fn start(threads: usize, kernels: Kernels) -> Result<Commands> {
         .build()
         .with_context(|| format!("cannot start {threads} threads"))?;
     let (commands, mut queue): (Commands, _) = mpsc::channel(8);
+    let connection = RunQueue::of_this_thread();
     // The loop lives on one of the pool's own threads, which saves waking a second one per step.
     pool.spawn(move || {
         let mut computer = Computer::new(kernels);
+        let mut waits = RunQueues { compute: RunQueue::of_this_thread(), connection };
         while let Some((command, reports)) = queue.blocking_recv() {
             // A send fails only once the connection is gone, and then nothing is left to do.
             match command {
-                Command::Compute(task) => drop(run(&mut computer, *task, &reports)),
+                Command::Compute(task) => drop(run(&mut computer, *task, &mut waits, &reports)),
                 Command::FreeMemory => computer.free_memory(),
                 Command::Leave => drop(reports.blocking_send(LEAVE)),
             }
@@ -38,12 +48,25 @@ pub fn start(threads: usize, kernels: Kernels) -> Result<Commands> {
     Ok(commands)
 }
 
-fn run(computer: &mut Computer, mut task: Task, reports: &mpsc::Sender<Report>) -> Option<()> {
+fn run(
+    computer: &mut Computer,
+    mut task: Task,
+    waits: &mut RunQueues,
+    reports: &mpsc::Sender<Report>,
+) -> Option<()> {
+    let mut queued = waits.connection.lap() + waits.compute.lap();
     loop {
         let began = Instant::now();
         let piece = computer.compute(&mut task);
+        let mut spent = Spent { compute: began.elapsed(), ..Spent::default() };
+        // A lease's rounds can be too short to pay for the reading, and it reports no waiting.
+        if matches!(piece, Computed::Part { .. }) {
+            (spent.queued, spent.preempted) = (std::mem::take(&mut queued), waits.compute.lap());
+            // The connection's thread may have waited meanwhile, but that has held nothing up.
+            waits.connection.lap();
+        }
         let is_link_busy = reports.capacity() < reports.max_capacity();
-        let (to_send, is_over) = task.report(piece, began.elapsed(), is_link_busy);
+        let (to_send, is_over) = task.report(piece, spent, is_link_busy);
         to_send.into_iter().try_for_each(|report| reports.blocking_send(report)).ok()?;
         if is_over {
             return Some(());

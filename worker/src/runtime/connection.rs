@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use anyhow::{Context, Error, Result, anyhow};
-use futures::future::BoxFuture;
+use futures::future::{BoxFuture, OptionFuture};
 use futures::stream::{self, FuturesUnordered};
 use futures::{FutureExt, StreamExt};
 use lockstep_common::Dataset;
@@ -13,12 +13,13 @@ use lockstep_proto::{Client, Offer, Payload, WrongCertificate, describe};
 use tokio::sync::{mpsc, watch};
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Code, Streaming};
-use tracing::{debug, info};
+use tracing::{debug, info, warn};
 
 use super::compute::Commands;
 use super::options::Options;
+use super::peers::{PeerEvent, Peers};
 use crate::core::task::{JobInfo, REPORTS_QUEUED, Report};
-use crate::core::worker::{Action, Worker};
+use crate::core::worker::{Action, Command, Worker};
 
 pub(crate) enum Failure {
     /// Trying again may help.
@@ -34,6 +35,9 @@ pub(crate) struct Connection<'a> {
     client: Client,
     orders: Streaming<wire::Order>,
     reports: mpsc::Sender<Report>,
+    /// For the reports of tasks that have a route, which go back to the core.
+    routed: (mpsc::Sender<Report>, mpsc::Receiver<Report>),
+    peers: Option<Peers>,
     /// The fetch that is under way, if any.
     fetches: FuturesUnordered<BoxFuture<'static, Result<Option<Dataset>>>>,
 }
@@ -59,7 +63,8 @@ impl<'a> Connection<'a> {
         let orders = client.work(outgoing).await?.into_inner();
         let (threads, kernels) = (options.threads, options.kernels.name());
         info!("joined the coordinator at {address} with {threads} thread(s) and {kernels} kernels");
-        Ok(Self { options, commands, client, orders, reports, fetches: FuturesUnordered::new() })
+        let (routed, fetches) = (mpsc::channel(REPORTS_QUEUED), FuturesUnordered::new());
+        Ok(Self { options, commands, client, orders, reports, routed, peers: None, fetches })
     }
 
     /// Returns `Ok` once it has been told to stop and has handed over.
@@ -76,9 +81,15 @@ impl<'a> Connection<'a> {
                     worker.receive(order?.context("the coordinator closed the connection")?)?
                 }
                 Some(data) = self.fetches.next() => worker.fetched(data?)?,
+                Some(report) = self.routed.1.recv() => worker.computed(report),
+                Some(event) = OptionFuture::from(self.peers.as_mut().map(Peers::next)) => match event {
+                    PeerEvent::Parcel((part, values)) => worker.deliver(part, values),
+                    PeerEvent::Reached(reached) => vec![Action::report(report::Kind::Reached(reached))],
+                },
             };
             self.perform(worker, actions.into()).await?;
         }
+        self.routed.1.close();
         // The coordinator closes the stream once it has read all that was handed over.
         while let Ok(Some(_)) = self.orders.message().await {}
         info!("handed over and left");
@@ -89,7 +100,7 @@ impl<'a> Connection<'a> {
         while let Some(action) = actions.pop_front() {
             match action {
                 Action::Report(report) => {
-                    let sent = self.reports.send((report, Payload::None)).await;
+                    let sent = self.reports.send(report).await;
                     sent.ok().context("the connection is closed")?;
                 }
                 Action::Fetch(job, shard) => {
@@ -101,8 +112,26 @@ impl<'a> Connection<'a> {
                     let ends = ends.inspect_err(|error| debug!("no shared memory: {error:#}"));
                     actions.push_back(worker.shared(ends.ok()));
                 }
+                Action::Listen => {
+                    let Options { peer_address, coordinator, .. } = self.options;
+                    let peers = Peers::listen(*peer_address, coordinator).await;
+                    let complain = |error: &Error| warn!("{error:#}; it works without peers");
+                    self.peers = peers.inspect_err(complain).ok().flatten();
+                    let contact = self.peers.as_ref().map(Peers::contact).transpose()?;
+                    actions.extend(contact.map(report::Kind::Listening).map(Action::report));
+                }
+                Action::ChangePeers(change) => self
+                    .peers
+                    .as_mut()
+                    .context("it was given peers, but has no port")?
+                    .change(change)?,
+                Action::SendToPeer(peer, part, values) => {
+                    self.peers.iter().for_each(|peers| peers.send(peer, (part, values.clone())))
+                }
                 Action::Queue(command) => {
-                    let sent = self.commands.send((command, self.reports.clone())).await;
+                    let has_route = matches!(&command, Command::Compute(task) if task.has_route);
+                    let reports = if has_route { &self.routed.0 } else { &self.reports };
+                    let sent = self.commands.send((command, reports.clone())).await;
                     sent.ok().context("the compute thread has ended")?;
                 }
             }

@@ -1,5 +1,6 @@
 //! How a worker is set up.
 
+use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -18,6 +19,9 @@ pub struct Options {
     pub memory_bytes: u64,
     /// Where to look for shared memory. `None` forbids it.
     pub shared_memory: Option<PathBuf>,
+    /// Where to listen for the other workers of its team. An unspecified address stands for the one
+    /// from which it reaches the coordinator, and for none if that is on this host.
+    pub peer_address: SocketAddr,
     /// How long to try for the first connection. After that, it reconnects for ever.
     pub join_timeout: Duration,
 }

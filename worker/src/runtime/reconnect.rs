@@ -35,7 +35,7 @@ pub async fn run(options: Options, stop: impl Future<Output = ()>) -> Result<()>
 
 async fn keep_connected(options: &Options, is_stopping: watch::Receiver<bool>) -> Result<()> {
     let commands = compute::start(options.threads, options.kernels)?;
-    let mut worker = Worker::default();
+    let mut worker = Worker::new(options.kernels);
     let hello = wire::Hello {
         name: options.name.clone(),
         threads: options.threads as u32,

@@ -3,7 +3,7 @@
 use anyhow::Result;
 use lockstep_proto::wire::{self, JobStatus};
 use lockstep_proto::{JobState, TIME_PARTS, WorkerState};
-use prometheus::{CounterVec, GaugeVec, Opts, Registry, TextEncoder};
+use prometheus::{Counter, CounterVec, GaugeVec, Opts, Registry, TextEncoder};
 use strum::VariantArray;
 
 /// A metric's name, its help text, and its value for a job.
@@ -62,5 +62,9 @@ pub(super) fn render(status: &wire::Status) -> Result<String> {
         shards.with_label_values(&[&worker.name]).add(worker.shards.len() as f64);
         samples.with_label_values(&[&worker.name]).inc_by(worker.samples as f64);
     }
+    let deciding = options("deciding_seconds_total", "The processor time of all decisions.");
+    let deciding = Counter::with_opts(deciding)?;
+    deciding.inc_by(status.deciding_seconds);
+    registry.register(Box::new(deciding))?;
     Ok(TextEncoder::new().encode_to_string(&registry.gather())?)
 }
