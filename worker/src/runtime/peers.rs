@@ -2,7 +2,7 @@
 //!
 //! It dials each peer, and each dials it. So a worker that cannot be reached still reaches others.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
@@ -11,7 +11,7 @@ use anyhow::{Context, Result};
 use lockstep_proto::{Address, Identity, wire};
 use tokio::net::{TcpListener, TcpStream, UdpSocket, lookup_host};
 use tokio::sync::mpsc;
-use tokio::task::JoinSet;
+use tokio::task::{AbortHandle, JoinSet};
 use tokio_rustls::rustls::{ClientConfig, ServerConfig};
 use tokio_util::task::AbortOnDropHandle;
 use tracing::{debug, info};
@@ -20,8 +20,9 @@ use super::peer_link::{Parcel, PeerLink};
 
 const FIRST_RETRY_DELAY: Duration = Duration::from_millis(10);
 const MAX_RETRY_DELAY: Duration = Duration::from_secs(5);
-/// Callers that have yet to prove who they are. A further one is hung up on, and a peer tries again.
-const MAX_HANDSHAKES: usize = 256;
+/// How many callers beyond the team's size may have yet to prove who they are. The oldest makes way
+/// for a new one, so that silent callers cannot keep a peer out.
+const MAX_STRANGERS: usize = 256;
 const EVENTS_QUEUED: usize = 64;
 
 pub struct Peers {
@@ -32,6 +33,8 @@ pub struct Peers {
     /// Admits the team. `None` while that is empty.
     server_config: Option<Arc<ServerConfig>>,
     handshakes: JoinSet<Result<(PeerLink, Vec<u8>)>>,
+    /// Those of the latest callers, the oldest first. They may have ended.
+    latest_handshakes: VecDeque<AbortHandle>,
     parcels: (mpsc::Sender<Parcel>, mpsc::Receiver<Parcel>),
     changes: (mpsc::Sender<wire::Reached>, mpsc::Receiver<wire::Reached>),
 }
@@ -73,6 +76,7 @@ impl Peers {
             team: BTreeMap::new(),
             server_config: None,
             handshakes: JoinSet::new(),
+            latest_handshakes: VecDeque::new(),
             parcels: mpsc::channel(EVENTS_QUEUED),
             changes: mpsc::channel(EVENTS_QUEUED),
         }))
@@ -118,19 +122,21 @@ impl Peers {
                 Some(parcel) = self.parcels.1.recv() => return PeerEvent::Parcel(parcel),
                 Some(reached) = self.changes.1.recv() => return PeerEvent::Reached(reached),
                 Ok((stream, _)) = self.listener.accept() => self.begin_handshake(stream),
-                Some(Ok(caller)) = self.handshakes.join_next() => match caller {
-                    Ok((link, certificate)) => self.admit(link, &certificate),
-                    Err(error) => debug!("a caller is refused: {error:#}"),
+                Some(caller) = self.handshakes.join_next() => match caller {
+                    Ok(Ok((link, certificate))) => self.admit(link, &certificate),
+                    Ok(Err(error)) => debug!("a caller is refused: {error:#}"),
+                    Err(_) => debug!("a caller has made way for a newer one"),
                 },
             }
         }
     }
 
     fn begin_handshake(&mut self, stream: TcpStream) {
-        let has_room = self.handshakes.len() < MAX_HANDSHAKES;
-        if let Some(config) = self.server_config.clone().filter(|_| has_room) {
-            self.handshakes.spawn(PeerLink::accept(stream, config));
-        }
+        let Some(config) = self.server_config.clone() else { return };
+        let latest = &mut self.latest_handshakes;
+        latest.push_back(self.handshakes.spawn(PeerLink::accept(stream, config)));
+        let excess = latest.len().saturating_sub(MAX_STRANGERS + self.team.len());
+        latest.drain(..excess).for_each(|oldest| oldest.abort());
     }
 
     /// The caller may have left the team since its handshake began.
@@ -198,4 +204,94 @@ async fn own_address_if_remote(coordinator: &Address) -> Result<Option<IpAddr>> 
         }
     }
     Ok(None)
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio_rustls::rustls::RootCertStore;
+
+    use super::*;
+
+    /// A worker's port, and two callers that are its team as peers 0 and 1.
+    async fn team() -> (Peers, [Identity; 2]) {
+        let (own, coordinator) = ("127.0.0.1:0".parse().unwrap(), "127.0.0.1:1".parse().unwrap());
+        let mut peers = Peers::listen(own, &coordinator).await.unwrap().unwrap();
+        let callers = [(); 2].map(|()| Identity::generate().unwrap());
+        // Nothing can listen on port 0, so it dials them in vain.
+        let contact = |caller: &Identity| wire::Contact {
+            address: own.to_string(),
+            certificate: caller.certificate_der().to_vec().into(),
+        };
+        let added = (0..).zip(callers.iter().map(contact)).collect();
+        peers.change(wire::Peers { version: 1, added, removed: Vec::new() }).unwrap();
+        (peers, callers)
+    }
+
+    fn config(peers: &Peers, caller: &Identity) -> ClientConfig {
+        caller.client_config(peers.identity.certificate_der()).unwrap()
+    }
+
+    /// Serves the port meanwhile.
+    async fn beside<T>(peers: &mut Peers, work: impl Future<Output = T>) -> T {
+        tokio::select! {
+            result = work => result,
+            _ = peers.next() => panic!("no peer has sent anything or been reached"),
+        }
+    }
+
+    async fn call(peers: &mut Peers, config: ClientConfig) -> Result<PeerLink> {
+        beside(peers, PeerLink::dial(peers.listener.local_addr()?, config.into())).await
+    }
+
+    #[tokio::test]
+    async fn only_the_team_is_admitted() {
+        let (mut peers, [member, _]) = team().await;
+        let (own, mut trusted) = (config(&peers, &member), RootCertStore::empty());
+        trusted.add(peers.identity.certificate_der().into()).unwrap();
+        let nameless = ClientConfig::builder_with_provider(own.crypto_provider().clone());
+        let nameless = nameless.with_safe_default_protocol_versions().unwrap();
+        for (stranger, alert) in [
+            (nameless.with_root_certificates(trusted).with_no_client_auth(), "CertificateRequired"),
+            (config(&peers, &Identity::generate().unwrap()), "UnknownCA"),
+        ] {
+            let refusal = call(&mut peers, stranger).await.err().unwrap().to_string();
+            assert!(refusal.contains(alert), "{refusal}");
+        }
+        call(&mut peers, own).await.unwrap();
+    }
+
+    #[tokio::test]
+    async fn a_port_that_is_not_the_peers_is_not_trusted() {
+        let (mut peers, [member, other]) = team().await;
+        let expects_other = member.client_config(other.certificate_der()).unwrap();
+        let refusal = call(&mut peers, expects_other).await.err().unwrap().to_string();
+        assert!(refusal.contains("invalid peer certificate"), "{refusal}");
+    }
+
+    #[tokio::test]
+    async fn a_removed_peer_is_hung_up_on_and_refused() {
+        let (mut peers, callers) = team().await;
+        let [removed, kept] = callers.each_ref().map(|caller| config(&peers, caller));
+        let link = call(&mut peers, removed.clone()).await.unwrap();
+        peers.change(wire::Peers { version: 1, removed: vec![0], ..Default::default() }).unwrap();
+        let (mut outgoing, incoming) = (mpsc::unbounded_channel(), mpsc::channel(1));
+        assert!(link.carry(&mut outgoing.1, &incoming.0).await.is_err());
+        assert!(call(&mut peers, removed).await.is_err());
+
+        call(&mut peers, kept.clone()).await.unwrap();
+        peers.change(wire::Peers { version: 2, ..Default::default() }).unwrap();
+        assert!(call(&mut peers, kept).await.is_err());
+    }
+
+    #[tokio::test]
+    async fn silent_callers_make_way_for_a_peer() {
+        let (mut peers, [member, _]) = team().await;
+        let (address, mut silent) = (peers.listener.local_addr().unwrap(), Vec::new());
+        for _ in 0..MAX_STRANGERS + 50 {
+            silent.push(beside(&mut peers, TcpStream::connect(address)).await.unwrap());
+        }
+        let member = config(&peers, &member);
+        call(&mut peers, member).await.unwrap();
+        assert!(peers.handshakes.len() <= MAX_STRANGERS + 2);
+    }
 }
