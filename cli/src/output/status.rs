@@ -216,7 +216,7 @@ fn worker_row(worker: &WorkerStatus) -> [String; 8] {
     let rate = worker.samples_per_second.map(|rate| HumanCount(rate as u64).to_string());
     [
         worker.name.clone(),
-        worker.state.clone(),
+        if worker.is_adder { format!("{}, adder", worker.state) } else { worker.state.clone() },
         worker.job.clone(),
         runs.collect_vec().join(","),
         HumanCount(worker.samples).to_string(),
