@@ -1,5 +1,6 @@
 //! The `lockstep` binary as users run it: real processes, real gRPC, real signals.
 
+mod adders;
 mod chaos;
 mod damage;
 mod download;
@@ -12,6 +13,7 @@ mod outputs;
 mod pods;
 mod proxy;
 mod release;
+mod remote;
 mod rounds;
 mod scale;
 mod security;
