@@ -1,12 +1,15 @@
-"""Slows and cuts the links of a cluster in network namespaces, both ways and each way.
+"""Slows and cuts the links of a cluster in network namespaces, and makes its adders fail.
 
 Usage: network.py LOCKSTEP. It needs root.
 """
 
 import json
+import signal
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "bench"))
@@ -18,24 +21,35 @@ JOBS = [
     "quick --set hidden=[16] --set epochs=12",
     "distant --set hidden=[64] --set sync_every=10 --set epochs=50",
 ]
+# Their models take far longer over a link than a round trip does, so that adders pay.
+LARGE_JOBS = [
+    "quick --set hidden=[400] --set steps=400",
+    "quick --set hidden=[400] --set sync_every=3 --set steps=900",
+]
 
 
 def state_of(name, status):
     return {worker["name"]: worker["state"] for worker in status["workers"]}.get(name)
 
 
-def disturbed(job, state):
+def adders(status):
+    return {worker["name"] for worker in status["workers"] if worker["is_adder"]}
+
+
+def step_when(cluster, what, holds):
+    print("---", what, flush=True)
+    status = cluster.until(lambda now: holds(now) or now["jobs"][0]["state"] == "done")
+    assert status["jobs"][0]["state"] != "done", f"the job ended before {what}"
+    return status["jobs"][0]["step"]
+
+
+def with_workers_cut_off(job, state):
     with network([Link(1000, 1)] * 3) as hosts:
         cluster = Cluster(hosts, BINARY, state, [*job, "--spread", "all"])
+        until = partial(step_when, cluster)
         coordinator, first, second = (host.address for host in hosts.hosts)
         for name, host in zip("ab", hosts.hosts[1:], strict=True):
             cluster.add_worker(host, name)
-
-        def until(what, holds):
-            print("---", what, flush=True)
-            status = cluster.until(lambda now: holds(now) or now["jobs"][0]["state"] == "done")
-            assert status["jobs"][0]["state"] != "done", f"the job ended before {what}"
-            return status["jobs"][0]["step"]
 
         for name, cuts in [
             ("a", {(coordinator, first), (first, coordinator)}),
@@ -47,6 +61,37 @@ def disturbed(job, state):
             step = until(f"{name} is lost", lambda now, name=name: state_of(name, now) == "lost")
             until("it goes on", lambda now, step=step: now["jobs"][0]["step"] > step + 20)
             hosts.cuts = set()
+        return cluster.finish()[0]["fingerprint"]
+
+
+def with_failing_adders(job, state):
+    with network([Link(1000, 1)] * 6) as hosts:
+        cluster = Cluster(hosts, BINARY, state, [*job, "--spread", "all", "--min-workers", "5"])
+        own = dict(zip("abcde", hosts.hosts[1:], strict=True))
+        workers = {name: cluster.add_worker(own[name], name) for name in "abcd"}
+        # It dials the others, but they cannot dial it, as if it were behind NAT.
+        cluster.add_worker(own["e"], "e", flags=("--peer-address", "127.0.0.1:0"))
+
+        def goes_on(names, fault):
+            def holds(now):
+                return adders(now) == set(names) and state_of("e", now) == "working"
+
+            step = step_when(cluster, f"{fault}: the adders are {names}", holds)
+            step_when(
+                cluster, "it goes on", lambda now: holds(now) and now["jobs"][0]["step"] > step + 20
+            )
+
+        goes_on("abcd", "e cannot be reached")
+        for cuts, names in [(["ab", "ba"], "cd"), (["cd"], "ab")]:
+            hosts.cuts = {(own[source].address, own[target].address) for source, target in cuts}
+            goes_on(names, f"{' and '.join(cuts)} cut")
+            hosts.cuts = set()
+            goes_on("abcd", "healed")
+        workers["a"].send_signal(signal.SIGSTOP)
+        goes_on("bcd", "a is frozen")
+        workers["a"].send_signal(signal.SIGCONT)
+        workers["b"].kill()
+        goes_on("acd", "a has thawed, and b is killed")
         return cluster.finish()[0]["fingerprint"]
 
 
@@ -63,13 +108,26 @@ def states_sent_for_each_epoch(state):
         return (worker.sent_bytes - before) / 16e6 / 3
 
 
-with tempfile.TemporaryDirectory() as folder:
-    states = states_sent_for_each_epoch(Path(folder))
+def check_lease():
+    with tempfile.TemporaryDirectory() as folder:
+        states = states_sent_for_each_epoch(Path(folder))
     assert states < 4, f"a lease sent {states:.1f} states for each epoch"
 
-for job in map(str.split, JOBS):
+
+def check_fingerprint(disturbed, words):
     with tempfile.TemporaryDirectory() as folder:
+        job = words.split()
         found = disturbed(job, Path(folder) / "state")
         alone = subprocess.check_output([BINARY, "train", *job, "--json", "--out", f"{folder}/out"])
     assert found == json.loads(alone.splitlines()[-1])["fingerprint"], job
-print("network: passed")
+
+
+if __name__ == "__main__":
+    # Each check waits for its links much of the time, so two run at once.
+    with ProcessPoolExecutor(2) as pool:
+        checks = [pool.submit(check_fingerprint, with_failing_adders, job) for job in LARGE_JOBS]
+        checks += [pool.submit(check_fingerprint, with_workers_cut_off, job) for job in JOBS]
+        checks.append(pool.submit(check_lease))
+        for check in checks:
+            check.result()
+    print("network: passed")
