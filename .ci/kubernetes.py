@@ -21,6 +21,7 @@ from pathlib import Path
 
 IMAGE, LOCKSTEP = sys.argv[1:]
 NETWORK = f"lockstep-kubernetes-{os.getpid()}"
+PEER_PORT = 7422
 JOB = ["distant", "--set", "epochs=6", "--set", "hidden=[200]"]
 
 
@@ -92,6 +93,20 @@ def pods(labels):
     return get("pods", "--selector", selector)["items"]
 
 
+def names(pods):
+    return {pod["metadata"]["name"] for pod in pods}
+
+
+def allowed(rule, direction):
+    """The pods and the ports that a rule of a network policy lets through."""
+    ports = [port["port"] for port in rule["ports"]]
+    if direction not in rule:
+        return "anyone", ports
+    [selectors] = rule[direction]
+    assert list(selectors) == ["podSelector"]
+    return names(pods(selectors["podSelector"]["matchLabels"])), ports
+
+
 def write_secret(path, secret):
     data = get("secret", secret["secretName"])["data"]
     for item in secret.get("items", [{"key": key, "path": key} for key in data]):
@@ -118,6 +133,16 @@ def volume_folder(folder, pod, volume):
         else:
             get("persistentvolumeclaim", volume["persistentVolumeClaim"]["claimName"])
     return path
+
+
+def address_of(container):
+    [details] = json.loads(run("docker", "inspect", container))
+    return details["NetworkSettings"]["Networks"][NETWORK]["IPAddress"]
+
+
+def log(container):
+    command = ["docker", "logs", container]
+    return subprocess.run(command, capture_output=True, text=True, check=True).stderr
 
 
 def run_pod(stack, folder, pod):
@@ -154,9 +179,8 @@ def run_pod(stack, folder, pod):
     def passes(probe):
         if "exec" in probe:
             return succeeds("docker", "exec", name, *probe["exec"]["command"])
-        [details] = json.loads(run("docker", "inspect", name))
-        address = details["NetworkSettings"]["Networks"][NETWORK]["IPAddress"]
-        url = f"http://{address}:{ports[probe['httpGet']['port']]}{probe['httpGet']['path']}"
+        request = probe["httpGet"]
+        url = f"http://{address_of(name)}:{ports[request['port']]}{request['path']}"
         try:
             return urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url, timeout=5)
         except OSError:
@@ -183,13 +207,11 @@ def main(stack, folder):
     [coordinator] = pods(policies["coordinator"]["podSelector"]["matchLabels"])
     workers = pods(policies["worker"]["podSelector"]["matchLabels"])
     assert len(workers) == 2
-    assert (
-        pods(policies["coordinator"]["ingress"][0]["from"][0]["podSelector"]["matchLabels"])
-        == workers
-    )
-    assert pods(policies["worker"]["egress"][0]["to"][0]["podSelector"]["matchLabels"]) == [
-        coordinator
-    ]
+    assert allowed(policies["coordinator"]["ingress"][0], "from") == (names(workers), [7420])
+    peers = (names(workers), [PEER_PORT])
+    assert [allowed(rule, "from") for rule in policies["worker"]["ingress"]] == [peers]
+    egress = [allowed(rule, "to") for rule in policies["worker"]["egress"]]
+    assert egress == [(names([coordinator]), [7420]), peers, ("anyone", [53, 53])]
 
     run("docker", "network", "create", "--internal", NETWORK)
     stack.callback(run, "docker", "network", "rm", NETWORK)
@@ -208,20 +230,24 @@ def main(stack, folder):
     assert joined == {(name, 2) for name in workers}
     lockstep("cancel", status()["jobs"][0]["id"])
 
+    # The workers become adders, over the port that the policy opens.
+    submitted = lockstep("submit", "distant", "--spread", "all", "--set", "seed=1", "--json")
+    until("two adders", lambda: sum(worker["is_adder"] for worker in status()["workers"]) == 2)
+    assert all(f"can reach it at {address_of(name)}:{PEER_PORT}" in log(name) for name in workers)
+    lockstep("cancel", json.loads(submitted)["id"])
+
     assert run("docker", "exec", coordinator, "printenv", "RAYON_NUM_THREADS") == "1"
     # Docker may leave a container without an IPv6 address.
     if run("docker", "exec", coordinator, "sh", "-c", "cat /proc/net/if_inet6 || true"):
         assert json.loads(lockstep("status", "--json", "--coordinator", "[::1]:7420"))["jobs"]
 
     # A rotated Secret reaches the coordinator first. The workers wait for their own copy.
-    def was_refused(name):
-        log = subprocess.run(["docker", "logs", name], capture_output=True, text=True, check=True)
-        return "wrong or revoked" in log.stderr
-
     run(LOCKSTEP, "token", "--rotate", "--state", manifests)
     run("kubectl", "apply", "-k", manifests)
     update_secrets(folder, admitted[0])
-    until("the old token's refusal", lambda: all(map(was_refused, workers)))
+    until(
+        "the old token's refusal", lambda: all("wrong or revoked" in log(name) for name in workers)
+    )
     update_secrets(folder, admitted[1])
     until(
         "the workers' return",

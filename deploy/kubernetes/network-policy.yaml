@@ -18,7 +18,8 @@ spec:
             matchLabels: { lockstep-client: "true" }
       ports: [{ port: 7420 }, { port: 7421 }]
 ---
-# Nothing reaches a worker, and it reaches only the coordinator and the name service.
+# Only workers reach a worker, and only its port for peers. Apart from them, it reaches only the
+# coordinator and the name service.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:
@@ -27,9 +28,18 @@ spec:
   podSelector:
     matchLabels: { app.kubernetes.io/name: lockstep, app.kubernetes.io/component: worker }
   policyTypes: [Ingress, Egress]
+  ingress:
+    - from:
+        - podSelector:
+            matchLabels: { app.kubernetes.io/name: lockstep, app.kubernetes.io/component: worker }
+      ports: [{ port: 7422 }]
   egress:
     - to:
         - podSelector:
             matchLabels: { app.kubernetes.io/name: lockstep, app.kubernetes.io/component: coordinator }
       ports: [{ port: 7420 }]
+    - to:
+        - podSelector:
+            matchLabels: { app.kubernetes.io/name: lockstep, app.kubernetes.io/component: worker }
+      ports: [{ port: 7422 }]
     - ports: [{ port: 53, protocol: UDP }, { port: 53, protocol: TCP }]

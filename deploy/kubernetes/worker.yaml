@@ -29,6 +29,8 @@ spec:
             - { name: LOCKSTEP_COORDINATOR, value: "coordinator:7420" }
             - { name: LOCKSTEP_TOKEN_FILE, value: /token/token }
             - { name: LOCKSTEP_TRANSPORT, value: grpc }
+            # The pod's own address, at the port that the network policy opens between workers.
+            - { name: LOCKSTEP_PEER_ADDRESS, value: "0.0.0.0:7422" }
             - name: LOCKSTEP_NAME
               valueFrom:
                 fieldRef: { fieldPath: metadata.name }
@@ -36,6 +38,8 @@ spec:
             - name: LOCKSTEP_THREADS
               valueFrom:
                 resourceFieldRef: { resource: requests.cpu }
+          ports:
+            - { name: peers, containerPort: 7422 }
           # Ready while the coordinator takes its token. A worker that fails exits, and the
           # coordinator does without one that hangs, so there is no liveness probe.
           readinessProbe:
