@@ -67,7 +67,7 @@ fn run(
         }
         let is_link_busy = reports.capacity() < reports.max_capacity();
         let (to_send, is_over) = task.report(piece, spent, is_link_busy);
-        to_send.into_iter().try_for_each(|report| reports.blocking_send(report)).ok()?;
+        to_send.into_iter().try_for_each(|report| reports.blocking_send(report).ok())?;
         if is_over {
             return Some(());
         }
