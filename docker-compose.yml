@@ -16,12 +16,14 @@ services:
   coordinator:
     <<: *service
     # A shell adds the flags for the user's own files, since Compose 1.29 has no "if set". The status
-    # does without the token only while the ports are published on loopback alone.
+    # does without the token only while the ports are published on loopback alone. The batches of
+    # `scalable` suit MNIST, and may be larger than all of the user's own data.
     entrypoint:
       - sh
       - -c
       - |
         [ "$$OPEN_TO" ] || export LOCKSTEP_OPEN_STATUS=true
+        [ "$$DATA" ] || export LOCKSTEP_DEFAULT_RECIPE=scalable
         exec lockstep coordinator $${RECIPE_FILE:+/own/recipe.toml} $${DATA:+--data /own/data} "$$@"
       - sh
     command: ${RECIPE:-} ${JOB_FLAGS:-} --spread ${SPREAD:-all}

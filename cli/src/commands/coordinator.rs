@@ -35,6 +35,15 @@ pub struct Coordinator {
     #[arg(long, env = "LOCKSTEP_NO_JOB", value_parser = clap::builder::BoolishValueParser::new())]
     no_job: bool,
 
+    /// The recipe to train if none is named
+    #[arg(
+        long,
+        env = "LOCKSTEP_DEFAULT_RECIPE",
+        value_name = "RECIPE",
+        default_value = "accurate"
+    )]
+    default_recipe: String,
+
     /// For workers and clients, over gRPC
     #[arg(long, env = "LOCKSTEP_LISTEN", value_name = "ADDR", default_value = flags::GRPC_ADDRESS)]
     listen: Address,
@@ -125,7 +134,7 @@ impl Coordinator {
         }
         let mut ticket = None;
         if is_named || state.is_new() {
-            let (mut request, _) = self.job.load("accurate", &[], None).await?;
+            let (mut request, _) = self.job.load(&self.default_recipe, &[], None).await?;
             let (data, start) = request.pack();
             let own = Submission::new(&request.submission, &request.inputs)?.1.remove(0);
             [data].iter().chain(&start).try_for_each(|file| state.store(file))?;

@@ -295,3 +295,14 @@ fn every_command_has_an_example_and_bash_completes_it() {
         assert!(site.succeed(&format!("{command} --help")).contains("Example"), "{command}");
     }
 }
+
+#[test]
+fn the_default_recipe_is_trained_only_where_none_is_named() {
+    for (named, expected) in [("", "softmax"), ("recipe.toml", "recipe")] {
+        let site = Site::new();
+        let words = format!("coordinator {named} --data data --default-recipe softmax");
+        let _coordinator = site.start(&mut site.command(&words));
+        let name = site.until_job("waiting")["name"].take();
+        assert!(name.as_str().unwrap().starts_with(expected), "{name}");
+    }
+}

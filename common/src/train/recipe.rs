@@ -15,6 +15,7 @@ use crate::model::network::Functions;
 pub const BUILT_IN: &[(&str, &str)] = &[
     ("quick", include_str!("../../../recipes/quick.toml")),
     ("accurate", include_str!("../../../recipes/accurate.toml")),
+    ("scalable", include_str!("../../../recipes/scalable.toml")),
     ("distant", include_str!("../../../recipes/distant.toml")),
     ("record", include_str!("../../../recipes/record.toml")),
     ("softmax", include_str!("../../../recipes/softmax.toml")),
