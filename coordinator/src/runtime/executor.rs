@@ -7,10 +7,11 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use anyhow::{Context, Result};
 use lockstep_common::Kernels;
 use lockstep_jobs::Ticket;
-use rayon::{ThreadPool, ThreadPoolBuilder};
+use rayon::ThreadPool;
 use tracing::warn;
 
 use super::handle::{Handle, Input};
+use super::offload::pool_with_a_thread_on_each_core;
 use super::serial::SerialThread;
 use super::source::{JobSource, OpenJob};
 use crate::messages::{Effect, Event, Notice, RunId, SaveError};
@@ -44,7 +45,7 @@ impl Executor {
         memory_bytes: u64,
         handle: Handle,
     ) -> Result<Self> {
-        let pool = ThreadPoolBuilder::new().build().context("cannot start threads")?;
+        let pool = pool_with_a_thread_on_each_core().context("cannot start threads")?;
         Ok(Self {
             disk: SerialThread::start("disk")?,
             max_lines: Arc::default(),

@@ -4,14 +4,14 @@ use std::sync::LazyLock;
 
 use futures::future::{self, BoxFuture, FutureExt};
 use lockstep_common::{Line, PARALLEL_LINES};
-use rayon::{ThreadPool, ThreadPoolBuilder};
+use rayon::{ThreadPool, ThreadPoolBuildError, ThreadPoolBuilder};
 use tokio::sync::oneshot;
 
 /// A longer pass runs on threads of its own, so that other jobs' steps do not queue behind it.
 const LONG_PASS_LINES: usize = (128 << 20) / Line::BYTES;
 
 static SHORT_PASSES: LazyLock<Option<ThreadPool>> =
-    LazyLock::new(|| ThreadPoolBuilder::new().start_handler(keep_to_one_core).build().ok());
+    LazyLock::new(|| pool_with_a_thread_on_each_core().ok());
 static LONG_PASSES: LazyLock<Option<ThreadPool>> =
     LazyLock::new(|| ThreadPoolBuilder::new().build().ok());
 
@@ -33,8 +33,12 @@ pub(super) fn offload<T: Send + 'static>(
     answer.map(|answer| answer.expect("a panic on rayon's threads ends the process")).boxed()
 }
 
-/// Threads that wake for less than a millisecond often wake on the same core, and the system does
-/// not move them in time. So where the pool has a thread for each core, each keeps to its own.
+/// Threads that wake for a moment often wake on the same core, and the system does not move them in
+/// time. So where the pool has a thread for each core, each keeps to its own.
+pub(super) fn pool_with_a_thread_on_each_core() -> Result<ThreadPool, ThreadPoolBuildError> {
+    ThreadPoolBuilder::new().start_handler(keep_to_one_core).build()
+}
+
 #[cfg(target_os = "linux")]
 fn keep_to_one_core(index: usize) {
     use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
