@@ -66,7 +66,7 @@ def with_workers_cut_off(job, state):
 
 def with_failing_adders(job, state):
     with network([Link(1000, 1)] * 6) as hosts:
-        cluster = Cluster(hosts, BINARY, state, [*job, "--spread", "all", "--min-workers", "5"])
+        cluster = Cluster(hosts, BINARY, state, [*job, "--spread", "all"])
         own = dict(zip("abcde", hosts.hosts[1:], strict=True))
         workers = {name: cluster.add_worker(own[name], name) for name in "abcd"}
         # It dials the others, but they cannot dial it, as if it were behind NAT.

@@ -7,7 +7,7 @@ use lockstep_common::Line;
 use crate::transport::framing::CHUNK_BYTES;
 
 /// A smaller part would cost more as a message than as bytes.
-const MIN_PART_LINES: usize = (16 << 10) / Line::BYTES;
+const MIN_PART_LINES: usize = (8 << 10) / Line::BYTES;
 /// An adder passes a part on only once it has all of it. With this many parts each, that delay is
 /// a small share of the round.
 const PARTS_PER_ADDER: usize = 32;

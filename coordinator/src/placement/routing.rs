@@ -42,7 +42,10 @@ impl Routing {
         self.is_in_use = false;
         let group = group.filter(|_| now >= self.rests_until)?;
         let members = || group.members.iter().map(|id| &workers[id]);
-        let round_trip = members().filter_map(|worker| worker.round_trip).max().unwrap_or_default();
+        // Until a route has timed them, some round trips may be those of a link busy with shards.
+        let round_trips = members().filter_map(|worker| worker.round_trip);
+        let round_trip = if self.group == group { round_trips.max() } else { round_trips.min() };
+        let round_trip = round_trip.unwrap_or_default();
         let link = members().map(|worker| worker.speed.seconds(0.0, 1)).fold(0.0, f64::max);
         let tensors_saved = 2 * group.members.len() - group.tensors();
         let latency = round_trip.as_secs_f64();

@@ -58,8 +58,9 @@ pub(crate) struct Worker {
     last_held: Option<(u64, usize)>,
     /// The speed of its link, from its fastest fetch of a shard.
     seconds_per_byte: Option<f64>,
-    /// When its last `Hold` was sent, and the soonest that it has answered one.
-    hold_sent_at: Time,
+    /// The version of the oldest `Hold` that it has yet to answer, and when that was sent.
+    unanswered_hold: Option<(u64, Time)>,
+    /// The soonest that it has answered an order.
     pub round_trip: Option<Duration>,
     /// How its peers reach it, if it has opened a port.
     pub contact: Option<wire::Contact>,
@@ -153,8 +154,9 @@ impl Worker {
             return None;
         }
         self.held.retain(|shard| kept.contains(shard));
-        (self.to_hold, self.heard_at, self.hold_sent_at) = (shards.clone(), now, now);
+        (self.to_hold, self.heard_at) = (shards.clone(), now);
         self.hold_version += 1;
+        self.unanswered_hold.get_or_insert((self.hold_version, now));
         let hold = wire::Hold { plan: Some(plan.clone()), version: self.hold_version, shards };
         Some(order::Kind::Hold(hold))
     }
@@ -197,9 +199,10 @@ impl Worker {
             self.seconds_per_byte = Some(self.seconds_per_byte.unwrap_or(seconds).min(seconds));
             self.guess_link(plan);
         }
+        if let Some((_, sent_at)) = self.unanswered_hold.take_if(|hold| hold.0 <= held.version) {
+            self.note_round_trip(now - sent_at);
+        }
         if held.version == self.hold_version {
-            let since_order = now - self.hold_sent_at;
-            self.round_trip = Some(self.round_trip.unwrap_or(since_order).min(since_order));
             self.held = held.shards.into_iter().filter(|s| self.to_hold.contains(s)).collect();
         }
     }
@@ -224,6 +227,13 @@ impl Worker {
             self.finish_assignment(now);
         }
         Ok((node, timing))
+    }
+
+    pub fn receive_ready(&mut self, now: Time, ready: wire::Ready) -> Result<()> {
+        self.check_sums(ready.assignment)?;
+        let sent_at = self.assignment.as_ref().map(|open| open.since);
+        sent_at.into_iter().for_each(|sent_at| self.note_round_trip(now - sent_at));
+        Ok(())
     }
 
     /// Checks that a report belongs to its assignment, and returns whether that has a route.
@@ -255,6 +265,10 @@ impl Worker {
             transport: self.transport.to_string(),
             ..wire::WorkerStatus::default()
         }
+    }
+
+    fn note_round_trip(&mut self, time: Duration) {
+        self.round_trip = Some(self.round_trip.unwrap_or(time).min(time));
     }
 
     /// Estimates its time per tensor from its fetches, until a real transfer has been timed.

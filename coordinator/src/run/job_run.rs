@@ -14,7 +14,8 @@ use super::checkpointer::Checkpointer;
 use super::evaluator::Evaluator;
 use super::lease::{self, Lease};
 use super::meter::{Advance, Meter};
-use super::round::{self, Round};
+use super::orders::order_sum_to_measure;
+use super::round::Round;
 use super::route::Route;
 use crate::messages::{Action, Effect, Ending, RunId, SaveError, Updated};
 use crate::placement::roster::Roster;
@@ -166,7 +167,7 @@ impl JobRun {
             self.meter.get_or_insert(Meter::start(now));
         }
         if let Some(id) = roster.standby_to_measure(now).filter(|id| !owners.contains(id)) {
-            actions.extend(round::order_sum_to_measure(now, job, state, roster, id));
+            actions.extend(order_sum_to_measure(now, job, state, roster, id));
         }
     }
 
@@ -189,40 +190,41 @@ impl JobRun {
         report: report::Kind,
         tensor: Tensor,
     ) -> Result<()> {
+        let worker = self.roster.worker(id);
+        match report {
+            report::Kind::Held(held) => worker.receive_held(now, held, &self.job.plan),
+            report::Kind::Part(part) => self.receive_part(now, id, part, tensor)?,
+            report::Kind::Sum(sum) => self.receive_sum(now, id, sum)?,
+            report::Kind::Ready(ready) => {
+                worker.receive_ready(now, ready)?;
+                let next_part = self.route().and_then(|route| route.receive_ready(id));
+                self.actions.extend(next_part);
+            }
+            report::Kind::Finished(finished) => {
+                let has_route = worker.check_sums(finished.assignment)?;
+                ensure!(has_route, "an assignment ended without its sums");
+                worker.finish_assignment(now);
+            }
+            report::Kind::Reached(reached) => {
+                let has_closed = self.roster.record_link(id, reached);
+                let route = self.route().filter(|_| has_closed);
+                route.into_iter().for_each(|route| route.lose_link(id, reached.peer));
+            }
+            other => self.receive_of_lease(now, id, other, tensor)?,
+        }
+        Ok(())
+    }
+
+    fn receive_of_lease(
+        &mut self,
+        now: Time,
+        id: WorkerId,
+        report: report::Kind,
+        tensor: Tensor,
+    ) -> Result<()> {
         let (plan, roster) = (&self.job.plan, &mut self.roster);
         let has_lease = matches!(&self.work, Work::Lease(lease) if lease.worker() == id);
         let ends_lease = match report {
-            report::Kind::Held(held) => {
-                roster.worker(id).receive_held(now, held, plan);
-                return Ok(());
-            }
-            report::Kind::Sum(sum) => return self.receive_sum(now, id, sum),
-            report::Kind::Part(part) => {
-                let (lines, end) = (plan.network.lines() as u64, tensor.len() as u64);
-                let end = end.saturating_add(part.first_line);
-                ensure!(end <= lines, "expected a gradient of {lines} lines, found {end}");
-                let from = (id, roster.worker(id).check_sums(part.assignment)?);
-                let Work::Round(round) = &mut self.work else { return Ok(()) };
-                return round.add_part(now, plan, from, part, tensor);
-            }
-            report::Kind::Relayed(relayed) => {
-                roster.worker(id).check_sums(relayed.assignment)?;
-                let next_part = self.route().and_then(|route| route.receive_relayed(id));
-                self.actions.extend(next_part);
-                return Ok(());
-            }
-            report::Kind::Finished(finished) => {
-                let has_route = roster.worker(id).check_sums(finished.assignment)?;
-                ensure!(has_route, "an assignment ended without its sums");
-                roster.worker(id).finish_assignment(now);
-                return Ok(());
-            }
-            report::Kind::Reached(reached) => {
-                let has_closed = roster.record_link(id, reached);
-                let route = self.route().filter(|_| has_closed);
-                route.into_iter().for_each(|route| route.lose_link(id, reached.peer));
-                return Ok(());
-            }
             report::Kind::Progress(progress) => {
                 let advance = lease::receive_progress(now, plan, roster, id, progress)?;
                 if has_lease && advance.samples > 0 {
@@ -259,6 +261,21 @@ impl JobRun {
             lease::renew(now, &self.job.plan, self.roster.worker(id));
         }
         Ok(())
+    }
+
+    fn receive_part(
+        &mut self,
+        now: Time,
+        id: WorkerId,
+        part: wire::Part,
+        values: Tensor,
+    ) -> Result<()> {
+        let lines = self.job.plan.network.lines() as u64;
+        let end = part.first_line.saturating_add(values.len() as u64);
+        ensure!(end <= lines, "expected a gradient of {lines} lines, found {end}");
+        let from = (id, self.roster.worker(id).check_sums(part.assignment)?);
+        let Work::Round(round) = &mut self.work else { return Ok(()) };
+        round.add_part(now, &self.job.plan, from, part, values)
     }
 
     fn receive_sum(&mut self, now: Time, id: WorkerId, sum: wire::Sum) -> Result<()> {

@@ -5,6 +5,7 @@ pub mod evaluator;
 pub mod job_run;
 mod lease;
 mod meter;
+mod orders;
 mod parts;
 mod round;
 mod route;

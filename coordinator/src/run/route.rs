@@ -84,7 +84,8 @@ impl Route {
             Action::order(member.peer, order::Kind::Compute(compute))
         };
         let mut orders: Vec<_> = self.order.members.iter().zip(0..).map(compute).collect();
-        for _ in 0..self.order.window {
+        // The answer to the order fills the window.
+        for _ in 1..self.order.window {
             orders.extend((0..self.next_parts.len()).filter_map(|adder| self.next_part(adder)));
         }
         orders
@@ -94,7 +95,7 @@ impl Route {
         self.places.contains_key(&worker)
     }
 
-    pub fn receive_relayed(&mut self, adder: WorkerId) -> Option<Action> {
+    pub fn receive_ready(&mut self, adder: WorkerId) -> Option<Action> {
         self.next_part(*self.places.get(&adder)?)
     }
 

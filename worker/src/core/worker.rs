@@ -93,8 +93,8 @@ impl Worker {
             order::Kind::Hold(hold) => self.hold(hold)?,
             order::Kind::Compute(compute) => self.start_sums(compute, tensor)?,
             order::Kind::Part(part) => {
-                let relayed = report::Kind::Relayed(wire::Relayed { assignment: part.assignment });
-                let receipt = self.connection.exchange(part.assignment).map(|_| relayed);
+                let ready = report::Kind::Ready(wire::Ready { assignment: part.assignment });
+                let receipt = self.connection.exchange(part.assignment).map(|_| ready);
                 receipt.map(Action::report).into_iter().chain(self.deliver(part, tensor)).collect()
             }
             order::Kind::Abandon(wire::Abandon { assignment }) => {
@@ -191,7 +191,7 @@ impl Worker {
         let is_first_job = !std::mem::replace(&mut self.connection.has_had_job, true);
         let listen =
             (is_first_job && !self.connection.outbox.is_shared()).then_some(Action::Listen);
-        Ok(listen.into_iter().chain(free_memory).chain(self.load()).collect())
+        Ok(free_memory.into_iter().chain(self.load()).chain(listen).collect())
     }
 
     /// Reports what is held and fetches the next shard, unless one is on its way. The coordinator
@@ -236,7 +236,8 @@ impl Worker {
         let exchange = Exchange::new(route, parts as usize, task, self.kernels)?;
         let exchange = connection.exchange.insert(exchange);
         due.into_iter().for_each(|(part, values)| exchange.receive(part, values));
-        Ok(connection.advance_exchange())
+        let ready = Action::report(report::Kind::Ready(wire::Ready { assignment }));
+        Ok([ready].into_iter().chain(connection.advance_exchange()).collect())
     }
 
     fn start_lease(&mut self, order: wire::Lease, values: Tensor) -> Result<Action> {
