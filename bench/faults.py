@@ -43,11 +43,19 @@ class Cluster:
     def worker(self) -> Process:
         return self.start("worker", "--threads", "1")
 
+    def kill(self) -> None:
+        for process in self.processes:
+            process.kill()
+            process.wait()
+
     def job(self) -> Any:
+        return self.status()["jobs"][0]
+
+    def status(self) -> Any:
         command = [str(BINARY), "status", "--json"]
         for _ in range(1000):
             if answer := subprocess.run(command, env=self.environment, capture_output=True).stdout:
-                return json.loads(answer)["jobs"][0]
+                return json.loads(answer)
             time.sleep(0.01)
         raise RuntimeError(f"the coordinator does not answer:\n{self.log.read_text()}")
 
@@ -111,9 +119,7 @@ def main() -> None:
                 for name, figure in one_round(cluster).items():
                     results[name].append(figure)
             finally:
-                for process in cluster.processes:
-                    process.kill()
-                    process.wait()
+                cluster.kill()
     print(f"| | Median of {ROUNDS} | Worst |\n| --- | --- | --- |")
     for name, figures in results.items():
         print(f"| {name} | {median(figures):.3g} | {max(figures):.3g} |")

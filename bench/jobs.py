@@ -41,10 +41,12 @@ def sweep_seconds(workers: int, cores: int, epochs: int) -> float:
 def sweep() -> None:
     clusters = [(2, 2), (1, 1), (1, 2)]
     print("| Epochs | 2 workers on 2 cores | 1 worker on 1 core | 1 worker on 2 cores |")
-    for epochs in (5, 20):
-        rounds = [[sweep_seconds(*cluster, epochs) for cluster in clusters] for _ in range(3)]
+    for epochs, count in [(5, 11), (20, 3)]:
+        rounds = [[sweep_seconds(*cluster, epochs) for cluster in clusters] for _ in range(count)]
         two, *ones = map(median, zip(*rounds, strict=True))
-        others = " | ".join(f"{one:.2f} s ({one / two:.2f}x)" for one in ones)
+        ratios = (median(each[place] / each[0] for each in rounds) for place in (1, 2))
+        pairs = zip(ones, ratios, strict=True)
+        others = " | ".join(f"{one:.2f} s ({ratio:.2f}x)" for one, ratio in pairs)
         print(f"| {epochs} | {two:.2f} s | {others} |")
 
 
@@ -58,9 +60,7 @@ def busy_cluster() -> Iterator[Cluster]:
             cluster.stall(lambda: None)
             yield cluster
         finally:
-            for process in cluster.processes:
-                process.kill()
-                process.wait()
+            cluster.kill()
 
 
 def status() -> None:

@@ -1,23 +1,22 @@
 """Times one worker, two workers and PyTorch DDP behind slow links. It needs root and two cores."""
 
 import argparse
-import json
 import os
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
 from statistics import fmean
 
-from contenders import BENCH, BINARY, MNIST, PEER_MALLOC, PEER_THREAD_VARIABLES
-from remote import Cluster
-from testbed import INTERFACE, Link, network
+from contenders import BENCH, BINARY, MNIST
+from remote import Cluster, run_ddp
+from testbed import Link, network
 
 LINKS = {"fast": Link(1000, 1), "slow": Link(100, 20)}
 # No link changes a result, so a whole job need not wait for one.
 FREE = Link(1e6, 0)
 BASELINE, DDP = "`accurate`, 1 worker", "PyTorch DDP, `accurate`, 2 ranks"
-DDP_BFLOAT16 = f"{DDP}, bfloat16"
+DDP_BFLOAT16 = f"{DDP}, bfloat16 with 16-bit gradients"
+FASTEST_FORM = ("bfloat16", "half-gradients")
 # The recipe and the number of workers.
 CLUSTERS = {
     BASELINE: ("accurate", 1),
@@ -45,19 +44,7 @@ def ddp(link: Link, epochs: int, *options: str) -> tuple[list[float], float]:
     script = [sys.executable, str(BENCH / "peer_recipe.py")]
     script += [str(BENCH.parent / "recipes/accurate.toml"), str(MNIST), str(epochs), *options]
     with network([link] * 2) as hosts:
-        variables = PEER_MALLOC | dict.fromkeys(PEER_THREAD_VARIABLES, "1")
-        variables |= {"MASTER_ADDR": hosts.hosts[0].address, "MASTER_PORT": "7500"}
-        variables |= {"WORLD_SIZE": "2", "GLOO_SOCKET_IFNAME": INTERFACE}
-        ranks = [
-            hosts.start(
-                host,
-                [*on_core(rank), *script],
-                variables | {"RANK": str(rank)},
-                stdout=subprocess.PIPE,
-            )
-            for rank, host in enumerate(hosts.hosts)
-        ]
-        events = [json.loads(line) for line in ranks[0].communicate()[0].splitlines()]
+        events = run_ddp(hosts, [[*on_core(rank), *script] for rank in range(2)])
     if len(events) != epochs:
         sys.exit(f"error: DDP reported {len(events)} epochs, not {epochs}")
     return [event["train_seconds"] for event in events], events[-1]["test_accuracy"]
@@ -73,7 +60,7 @@ def main() -> None:
     options = parser.parse_args()
     if options.ddp_accuracy:
         print(f"{DDP}: {ddp(FREE, 100)[1]:.2%}")
-        print(f"{DDP_BFLOAT16}: {ddp(FREE, 100, 'bfloat16')[1]:.2%}")
+        print(f"{DDP_BFLOAT16}: {ddp(FREE, 100, *FASTEST_FORM)[1]:.2%}")
         return
 
     for link in map(LINKS.__getitem__, options.links):
@@ -87,7 +74,7 @@ def main() -> None:
             name: lockstep(link, *cluster, options.epochs) for name, cluster in CLUSTERS.items()
         }
         runs[DDP] = ddp(link, options.ddp_epochs)
-        runs[DDP_BFLOAT16] = ddp(link, options.ddp_epochs, "bfloat16")
+        runs[DDP_BFLOAT16] = ddp(link, options.ddp_epochs, *FASTEST_FORM)
         # The first epoch pays for starting.
         means = {name: fmean(seconds[1:]) for name, (seconds, _) in runs.items()}
         rivals = means[BASELINE], min(means[DDP], means[DDP_BFLOAT16]), means[DDP]

@@ -1,26 +1,32 @@
 """The PyTorch DDP peer: two processes of one thread that split every batch, over gloo.
 
-It takes the options of the PyTorch peer.
+It takes the options of the PyTorch peer. With `half-gradients` they travel as 16-bit floats.
 """
 
 import os
 import tempfile
-from functools import partial
 from pathlib import Path
 
 import torch
-from peer import load_job
+from peer import has_option, load_job
 from peer_torch import train
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
 from torch.nn.parallel import DistributedDataParallel
 
 RANKS = 2
 
 
+def distribute(network: torch.nn.Module) -> torch.nn.Module:
+    model = DistributedDataParallel(network, gradient_as_bucket_view=True, static_graph=True)
+    if has_option("half-gradients"):
+        model.register_comm_hook(None, fp16_compress_hook)
+    return model
+
+
 def run_rank(rank: int, rendezvous: str) -> None:
     torch.set_num_threads(1)
     torch.distributed.init_process_group("gloo", rendezvous, rank=rank, world_size=RANKS)
-    wrap = partial(DistributedDataParallel, gradient_as_bucket_view=True, static_graph=True)
-    train(load_job(), rank=rank, ranks=RANKS, wrap=wrap)
+    train(load_job(), rank=rank, ranks=RANKS, wrap=distribute)
     torch.distributed.barrier()
     os._exit(0)  # Gloo's threads sometimes abort the interpreter's shutdown.
 

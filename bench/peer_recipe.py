@@ -1,7 +1,7 @@
 """The recipe `quick` or `accurate` in PyTorch, with each batch augmented at once.
 
-Usage: peer_recipe.py RECIPE.toml IDX_FOLDER [EPOCHS] [bfloat16]. With torch.distributed's variables
-set, it is one rank of DDP.
+Usage: peer_recipe.py RECIPE.toml IDX_FOLDER [EPOCHS] [bfloat16] [half-gradients]. With
+torch.distributed's variables set, it is one rank of DDP.
 """
 
 import json
@@ -17,8 +17,8 @@ from typing import Any
 
 import torch
 from peer import CLASSES, PIXELS, core_count, has_option, read_samples
+from peer_ddp import distribute
 from torch import nn
-from torch.nn.parallel import DistributedDataParallel
 
 SIDE = 28
 
@@ -50,10 +50,11 @@ def main() -> None:
     images, labels = torch.from_numpy(train.images), torch.from_numpy(train.labels)
     sizes = pairwise([PIXELS, *recipe["hidden"], CLASSES])
     layers = [module for size in sizes for module in (nn.Linear(*size), nn.ReLU(inplace=True))]
-    model = network = nn.Sequential(*layers[:-1])
+    network = nn.Sequential(*layers[:-1])
+    model: nn.Module = network
     if ranks > 1:
         torch.distributed.init_process_group("gloo")
-        model = DistributedDataParallel(network, gradient_as_bucket_view=True, static_graph=True)
+        model = distribute(network)
     optimizer = torch.optim.AdamW(
         network.parameters(),
         recipe["learning_rate"],

@@ -9,7 +9,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from testbed import Host, Network
+from contenders import PEER_MALLOC, PEER_THREAD_VARIABLES
+from testbed import INTERFACE, Host, Network
 
 PATIENCE_SECONDS = 1800
 
@@ -32,9 +33,11 @@ class Cluster:
         command = [self.binary, "coordinator", *job]
         self.coordinator = network.start(network.hosts[0], command, self.variables)
 
-    def add_worker(self, host: Host, name: str, prefix: tuple[str, ...] = ()) -> None:
-        command = [*prefix, self.binary, "worker", "--threads", "1", "--name", name]
-        self.network.start(host, command, self.variables)
+    def add_worker(
+        self, host: Host, name: str, prefix: tuple[str, ...] = (), flags: tuple[str, ...] = ()
+    ) -> "subprocess.Popen[str]":
+        command = [*prefix, self.binary, "worker", "--threads", "1", "--name", name, *flags]
+        return self.network.start(host, command, self.variables)
 
     def until(self, holds: Callable[[Any], bool], every: float = 0.1) -> Any:
         """Returns the first status of which this holds."""
@@ -50,8 +53,27 @@ class Cluster:
             time.sleep(every)
         raise RuntimeError("the coordinator has ended, or the wait was in vain")
 
+    def until_step(self, step: int) -> Any:
+        """Returns the status soon after the job has moved on, once it has got this far."""
+        reached = self.until(lambda now: now["jobs"][0]["step"] >= step, every=0.5)
+        return self.until(
+            lambda now: now["jobs"][0]["step"] > reached["jobs"][0]["step"], every=0.01
+        )
+
     def finish(self) -> tuple[Any, list[float]]:
         """Waits for the job. Returns its status, and the seconds of each epoch."""
         [job] = self.until(lambda status: status["jobs"][0]["state"] == "done", every=1)["jobs"]
         with (self.state / "jobs" / job["id"] / "epochs.csv").open() as table:
             return job, [float(row["train_seconds"]) for row in csv.DictReader(table)]
+
+
+def run_ddp(network: Network, commands: list[list[str]]) -> list[Any]:
+    """Runs one rank on each host, and returns the lines of JSON that the first has printed."""
+    variables = PEER_MALLOC | dict.fromkeys(PEER_THREAD_VARIABLES, "1")
+    variables |= {"MASTER_ADDR": network.hosts[0].address, "MASTER_PORT": "7500"}
+    variables |= {"WORLD_SIZE": str(len(commands)), "GLOO_SOCKET_IFNAME": INTERFACE}
+    ranks = [
+        network.start(host, command, variables | {"RANK": str(rank)}, stdout=subprocess.PIPE)
+        for rank, (host, command) in enumerate(zip(network.hosts, commands, strict=True))
+    ]
+    return [json.loads(line) for line in ranks[0].communicate()[0].splitlines()]

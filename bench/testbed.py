@@ -51,7 +51,9 @@ class Host:
     # Until when each direction of its link is taken.
     sending_until: float = 0
     receiving_until: float = 0
+    # With their framing.
     sent_bytes: int = 0
+    received_bytes: int = 0
 
 
 class Network:
@@ -76,7 +78,7 @@ class Network:
         return process
 
     def _add_host(self, number: int, link: Link) -> Host:
-        name, address = f"lockstep{os.getpid() % 100_000}-{number}"[:15], f"10.74.0.{number}"
+        name, address = f"lockstep{os.getpid() % 1000}-{number}", f"10.74.0.{number}"
         _ip(f"netns add {name}")
         self._stack.callback(_ip, f"netns delete {name}")
         tunnel = os.open(Path("/dev/net/tun"), os.O_RDWR)
@@ -93,35 +95,58 @@ class Network:
     def _switch(self) -> None:
         by_tunnel = {host.tunnel: host for host in self.hosts}
         by_address = {socket.inet_aton(host.address): host for host in self.hosts}
+        # A packet books its target's link only once it has its turn on its source's. Booked sooner,
+        # it would hold up the packets of other hosts that get there first.
+        queued: list[tuple[float, int, Host, Host, bytes]] = []
         under_way: list[tuple[float, int, int, bytes]] = []
         order = count()
         while self._is_open:
-            wait = max(0, under_way[0][0] - time.monotonic()) if under_way else 0.1
+            due = [heap[0][0] for heap in (queued, under_way) if heap]
+            wait = max(0, min(due) - time.monotonic()) if due else 0.1
             for tunnel in select.select(by_tunnel, [], [], wait)[0]:
                 packet, source = os.read(tunnel, 1 << 17), by_tunnel[tunnel]
                 target = by_address.get(packet[HEADER_BYTES + 16 : HEADER_BYTES + 20])
                 is_connected = target and (source.address, target.address) not in self.cuts
-                if target and is_connected and (arrival := _arrival(source, target, len(packet))):
+                if target and is_connected and (leaves := _send(source, len(packet))):
+                    heapq.heappush(queued, (leaves, next(order), source, target, packet))
+            while queued and queued[0][0] <= time.monotonic():
+                leaves, _, source, target, packet = heapq.heappop(queued)
+                if arrival := _receive(source, target, leaves, len(packet)):
                     heapq.heappush(under_way, (arrival, next(order), target.tunnel, packet))
             while under_way and under_way[0][0] <= time.monotonic():
                 with suppress(BlockingIOError):
                     os.write(*heapq.heappop(under_way)[2:])
 
 
-def _arrival(source: Host, target: Host, size: int) -> float | None:
-    """Books both links for a packet. None if it is dropped."""
-    payload = max(0, size - HEADER_BYTES - 52)
-    megabits = (payload + max(1, -(-payload // SEGMENT_BYTES)) * FRAMING_BYTES) * 8e-6
+def _send(source: Host, size: int) -> float | None:
+    """Books the source's link. Returns when the packet starts out, or None if it is dropped."""
     now = time.monotonic()
     leaves = max(now, source.sending_until)
-    enters = max(leaves, target.receiving_until)
-    if enters > now + QUEUE_SECONDS:
+    if leaves > now + QUEUE_SECONDS:
         return None
-    source.sent_bytes += payload
-    source.sending_until = leaves + megabits / source.link.megabits
-    target.receiving_until = enters + megabits / target.link.megabits
+    source.sent_bytes += _wire_bytes(size)
+    source.sending_until = leaves + _seconds(source, size)
+    return leaves
+
+
+def _receive(source: Host, target: Host, leaves: float, size: int) -> float | None:
+    """Books the target's link. Returns when the packet has arrived, or None if it is dropped."""
+    enters = max(leaves, target.receiving_until)
+    if enters > leaves + QUEUE_SECONDS:
+        return None
+    target.received_bytes += _wire_bytes(size)
+    target.receiving_until = enters + _seconds(target, size)
     delay = max(source.link.delay_ms, target.link.delay_ms) / 1000
-    return max(source.sending_until, target.receiving_until) + delay
+    return max(leaves + _seconds(source, size), target.receiving_until) + delay
+
+
+def _wire_bytes(size: int) -> int:
+    payload = max(0, size - HEADER_BYTES - 52)
+    return payload + max(1, -(-payload // SEGMENT_BYTES)) * FRAMING_BYTES
+
+
+def _seconds(host: Host, size: int) -> float:
+    return _wire_bytes(size) * 8e-6 / host.link.megabits
 
 
 def _ip(words: str) -> None:
