@@ -25,13 +25,14 @@ pub struct MemoryNeeds {
 impl MemoryNeeds {
     pub fn of(job: &Job, spread: Spread) -> Self {
         let plan = &job.plan;
-        let lines = [plan.network.lines(), plan.state_lines(), plan.optimizer_lines()];
+        let lines = [plan.network.lines(), plan.published_lines(), plan.optimizer_lines()];
         let [model, state, optimizer] = lines.map(|lines| (lines * Line::BYTES) as u64);
         // A worker that only computes gradients keeps no moments.
         let only_sums = !spread.may_lease(plan) && !plan.has_local_steps();
         let tensors = if only_sums { 4 * model } else { 3 * optimizer + 3 * model };
         Self {
             // Four states: the current one, a lease's next, one being evaluated, one being saved.
+            // Each may be published, and then has the transposed weights too.
             // Four models: a worker's shared memory, or the sums that are arriving.
             coordinator: 4 * state + 4 * model,
             // Its file and its images are both in memory while it is loaded.

@@ -111,7 +111,7 @@ fn a_job_that_cannot_fit_is_refused_with_its_need() {
     let job = format!("recipe.toml --data data {LARGE}");
     site.fail(
         &format!("train {job} --memory-mib 200"),
-        "needs about 440 MiB of memory with 1 worker(s)",
+        "needs about 501 MiB of memory with 1 worker(s)",
     );
     start_limited(&site, "-v 4000000", "train --set hidden=[9000,9000]").fails("which has 1.9 GiB");
     assert_eq!(site.list("runs"), [""; 0]);
@@ -120,7 +120,7 @@ fn a_job_that_cannot_fit_is_refused_with_its_need() {
     let id = site.submit(LARGE);
     drop(coordinator);
     let _coordinator = site.start(&mut site.command("coordinator --memory-mib 200"));
-    let need = "needs about 251 MiB of memory at the coordinator, which has 200 MiB";
+    let need = "needs about 313 MiB of memory at the coordinator, which has 200 MiB";
     assert!(site.until_job_is(&id, "failed")["reason"].to_string().contains(need));
     site.fail(&format!("submit {job} --set seed=1"), need);
     let _worker = site.start(&mut site.command("worker --name small --memory-mib 20"));

@@ -202,7 +202,8 @@ impl JobRun {
             }
             report::Kind::Finished(finished) => {
                 let has_route = worker.check_sums(finished.assignment)?;
-                ensure!(has_route, "an assignment ended without its sums");
+                let is_early = matches!(&self.work, Work::Round(round) if round.expects_of(id));
+                ensure!(has_route && !is_early, "an assignment ended without its sums");
                 worker.finish_assignment(now);
             }
             report::Kind::Reached(reached) => {

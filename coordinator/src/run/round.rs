@@ -157,6 +157,10 @@ impl Round {
             || self.route.as_ref().is_some_and(Route::expects_totals)
     }
 
+    pub fn expects_of(&self, worker: WorkerId) -> bool {
+        self.expected.get(&worker).is_some_and(|nodes| !nodes.is_empty())
+    }
+
     pub fn route(&self) -> Option<&Route> {
         self.route.as_ref()
     }

@@ -2,7 +2,7 @@
 //!
 //! A route is never mended. If a member or a link fails, the round starts again from the same state.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
 use anyhow::{Result, ensure};
@@ -27,9 +27,9 @@ pub(super) struct Route {
     parameters: Tensor,
     /// For each adder, the next part of the parameters to send it.
     next_parts: Vec<usize>,
-    /// The fewest nodes that the members' nodes add up to, and how many parts of them are to come.
+    /// The fewest nodes that the members' nodes add up to, and the parts of them that have come.
     totals: Vec<Node>,
-    totals_left: usize,
+    received: BTreeSet<(usize, Node)>,
     deadline: Time,
     is_broken: bool,
 }
@@ -55,7 +55,7 @@ impl Route {
             order: wire::Route { members, adders: group.adders as u32, place: 0, window },
             places: group.members.into_iter().zip(0..).collect(),
             next_parts: (0..group.adders).collect(),
-            totals_left: totals.len() * cut.parts(),
+            received: BTreeSet::new(),
             is_broken: false,
             cut,
             parameters,
@@ -107,18 +107,18 @@ impl Route {
         first: u64,
         lines: usize,
     ) -> Result<()> {
-        let adder = self.cut.find(first, lines).map(|part| part % self.next_parts.len());
-        let is_asked = adder == Some(self.places[&from]) && self.totals.contains(&node);
+        let is_its = |part: &usize| part % self.next_parts.len() == self.places[&from];
+        let part =
+            self.cut.find(first, lines).filter(is_its).filter(|_| self.totals.contains(&node));
         ensure!(
-            is_asked && self.expects_totals(),
+            part.is_some_and(|part| self.received.insert((part, node))),
             "expected a gradient's total for one of its parts, found {lines} lines from line {first}"
         );
-        self.totals_left -= 1;
         Ok(())
     }
 
     pub fn expects_totals(&self) -> bool {
-        self.totals_left > 0
+        self.received.len() < self.totals.len() * self.cut.parts()
     }
 
     pub fn deadline(&self) -> Option<Time> {

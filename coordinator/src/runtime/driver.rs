@@ -6,7 +6,8 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use lockstep_common::Kernels;
-use lockstep_proto::{FileChannel, Payload, Publisher, Transport, wire};
+use lockstep_proto::wire::{self, order};
+use lockstep_proto::{FileChannel, Payload, Publisher, Transport};
 use rustix::time::{ClockId, clock_gettime};
 use tokio::sync::mpsc;
 
@@ -28,8 +29,8 @@ struct Driver {
     handle: Handle,
     executor: Executor,
     links: HashMap<WorkerId, Link>,
-    /// Where each run that has had an update publishes its state, in this folder.
-    publishers: HashMap<RunId, Arc<Publisher>>,
+    /// For each run that splits its steps, its job's id and where it publishes, in this folder.
+    publishers: HashMap<RunId, (String, Arc<Publisher>)>,
     shared_memory: Option<PathBuf>,
     news: mpsc::Sender<News>,
 }
@@ -139,8 +140,11 @@ impl Driver {
     fn perform(&mut self, action: Action) -> Option<News> {
         match action {
             Action::Send(id, order, tensor) => {
+                if let order::Kind::Lease(lease) = &order {
+                    self.publishers.retain(|_, (job, _)| *job != lease.job);
+                }
                 let channel = self.links.get(&id)?.channel.as_ref();
-                let publishers = self.publishers.values().map(Arc::as_ref);
+                let publishers = self.publishers.values().map(|(_, publisher)| &**publisher);
                 let payload = Payload::of_order(&order, tensor, channel, publishers);
                 self.send(id, Outgoing::Order(order, payload));
             }
@@ -156,8 +160,8 @@ impl Driver {
             }
             Action::Update(run, update) => {
                 let (folder, lines) = (&self.shared_memory, update.job.plan.published_lines());
-                let new = || Publisher::new(folder.clone(), lines).into();
-                let publisher = self.publishers.entry(run).or_insert_with(new).clone();
+                let new = || (update.job.id.clone(), Publisher::new(folder.clone(), lines).into());
+                let publisher = self.publishers.entry(run).or_insert_with(new).1.clone();
                 let (handle, kernels) = (self.handle.clone(), self.kernels);
                 let updating = offload(update.lines(), move || update.compute(kernels, &publisher));
                 tokio::spawn(async move { handle.tell(Event::Updated(run, updating.await)).await });

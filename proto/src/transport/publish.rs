@@ -9,7 +9,7 @@
 use std::collections::VecDeque;
 use std::fs::File;
 use std::path::{Path, PathBuf};
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use anyhow::{Context, Result, ensure};
@@ -21,13 +21,13 @@ use super::descriptors::{FileChannel, fill_with_zeros};
 /// A worker keeps so many buffers mapped. A job uses more only while several workers are late.
 const MAPPINGS_KEPT: usize = 4;
 
-/// One job's buffers. There is one, and one more for each old state that is still in use.
+/// One job's buffers. There is one for each state that is in use, and at most one to spare.
 pub struct Publisher {
     folder: Option<PathBuf>,
     lines: usize,
     buffers: Mutex<Vec<Arc<Buffer>>>,
-    /// A buffer could not be made, and trying again at each step would be slow.
-    is_full: AtomicBool,
+    /// How often a buffer has been wanted since one could last be made.
+    failures: AtomicU64,
 }
 
 /// Lends a buffer to a tensor. Each buffer is lent to one at a time, and its clones.
@@ -51,7 +51,7 @@ struct Mapping(MmapRaw);
 impl Publisher {
     /// Each buffer has so many lines. Without a folder, nothing is published.
     pub fn new(folder: Option<PathBuf>, lines: usize) -> Self {
-        Self { folder, lines, buffers: Mutex::default(), is_full: AtomicBool::new(false) }
+        Self { folder, lines, buffers: Mutex::default(), failures: AtomicU64::new(0) }
     }
 
     /// Lets `change` write the tensor, and after it the rest of its buffer, which only `change`
@@ -90,18 +90,22 @@ impl Publisher {
         self.buffers().iter().find(starts).cloned()
     }
 
+    /// Any further ones that are unused are freed.
     fn unused_buffer(&self) -> Option<Arc<Buffer>> {
-        self.buffers()
-            .iter_mut()
-            .find_map(|buffer| Arc::get_mut(buffer).is_some().then(|| buffer.clone()))
+        let mut buffers = self.buffers();
+        let unused = buffers.extract_if(.., |buffer| Arc::get_mut(buffer).is_some()).last();
+        buffers.extend(unused.clone());
+        unused
     }
 
+    /// Running out of room is slow, so it tries again only after 1, 2, 4... further updates.
     fn add_buffer(&self) -> Option<Arc<Buffer>> {
-        let folder = self.folder.as_ref().filter(|_| !self.is_full.load(Ordering::Relaxed))?;
-        let buffer = Buffer::create(folder, self.lines).ok().map(Arc::new);
-        self.is_full.store(buffer.is_none(), Ordering::Relaxed);
-        self.buffers().extend(buffer.clone());
-        buffer
+        let is_due = (self.failures.fetch_add(1, Ordering::Relaxed) + 1).is_power_of_two();
+        let folder = self.folder.as_ref().filter(|_| is_due)?;
+        let buffer = Arc::new(Buffer::create(folder, self.lines).ok()?);
+        self.failures.store(0, Ordering::Relaxed);
+        self.buffers().push(buffer.clone());
+        Some(buffer)
     }
 
     fn buffers(&self) -> MutexGuard<'_, Vec<Arc<Buffer>>> {
@@ -121,6 +125,19 @@ impl Buffer {
         let file = fill_with_zeros(tempfile::tempfile_in(folder)?, (lines * Line::BYTES) as u64)?;
         let number = MADE.fetch_add(1, Ordering::Relaxed);
         Ok(Self { number, memory: Mapping(MmapRaw::map_raw(&file)?), file })
+    }
+}
+
+/// A worker that has nothing to do may still have the buffer mapped, which would keep its memory.
+#[cfg(target_os = "linux")]
+impl Drop for Buffer {
+    fn drop(&mut self) {
+        use rustix::fs::{FallocateFlags, fallocate};
+
+        let (flags, bytes) =
+            (FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE, self.memory.0.len());
+        // If this fails, the memory is freed once the last worker lets go.
+        let _ = fallocate(&self.file, flags, 0, bytes as u64);
     }
 }
 
@@ -198,6 +215,9 @@ mod tests {
         assert_eq!(publish(&mut state, 4.0).0, first.0);
         assert_eq!(folder.path().read_dir().unwrap().count(), 0);
         assert!(reader.read(first.0, 3).is_err(), "no file was sent");
+        drop((state, _kept, publisher));
+        #[cfg(target_os = "linux")]
+        assert_eq!(*second.1, lines([0.0; 3]), "its memory is freed though it is still mapped");
     }
 
     #[test]

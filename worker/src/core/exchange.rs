@@ -19,7 +19,7 @@ pub(super) struct Exchange {
     parameters: Vec<Line>,
     has_parameters: Vec<bool>,
     parameters_missing: usize,
-    /// Its own sums so far, each with the next part to send.
+    /// Its own sums that have parts left, each with the next part to send.
     own_sums: Vec<(Sum, usize)>,
     /// Its own nodes that the task has yet to report.
     nodes_left: Vec<Node>,
@@ -180,6 +180,7 @@ impl Exchange {
                 }
             }
         }
+        own_sums.retain(|&(_, next)| next < self.cut.parts());
         self.own_sums = own_sums;
     }
 

@@ -325,7 +325,8 @@ mod tests {
         let order = order::Kind::Hold(wire::Hold { plan, version: 1, shards: shards.to_vec() });
         let (mut actions, mut fetched) =
             (send(worker, order, Tensor::default()).unwrap(), Vec::new());
-        while let Some(Action::Fetch(_, shard)) = actions.pop() {
+        let fetch = |action| if let Action::Fetch(_, shard) = action { Some(shard) } else { None };
+        while let Some(shard) = std::mem::take(&mut actions).into_iter().find_map(fetch) {
             fetched.push(shard);
             actions = worker.fetched(Some(job.shard(shard, 0..200))).unwrap();
         }

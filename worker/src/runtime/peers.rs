@@ -92,9 +92,10 @@ impl Peers {
         let is_new_version = std::mem::replace(&mut self.version, version) != version;
         self.team.retain(|peer, _| !is_new_version && !removed.contains(peer));
         for (peer, contact) in added {
-            let config = self.identity.client_config(&contact.certificate)?.into();
-            let (address, reached) =
-                (contact.address.parse()?, wire::Reached { version, peer, is_open: false });
+            let config = self.identity.client_config(&contact.certificate).map(Arc::new);
+            // A peer whose contact is unusable is only one that cannot be reached.
+            let (Ok(config), Ok(address)) = (config, contact.address.parse()) else { continue };
+            let reached = wire::Reached { version, peer, is_open: false };
             let (parcels, changes) = (self.parcels.0.clone(), self.changes.0.clone());
             let dialled = Sender::spawn(|queue| {
                 keep_dialling(address, config, queue, parcels, reached, changes)
