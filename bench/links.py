@@ -15,8 +15,12 @@ LINKS = {"fast": Link(1000, 1), "slow": Link(100, 20)}
 # No link changes a result, so a whole job need not wait for one.
 FREE = Link(1e6, 0)
 BASELINE, DDP = "`accurate`, 1 worker", "PyTorch DDP, `accurate`, 2 ranks"
-DDP_BFLOAT16 = f"{DDP}, bfloat16 with 16-bit gradients"
-FASTEST_FORM = ("bfloat16", "half-gradients")
+# Computing in bfloat16 pays only on a processor that has instructions for it.
+DDP_FORMS = {
+    DDP: (),
+    f"{DDP}, 16-bit gradients": ("half-gradients",),
+    f"{DDP}, bfloat16 with 16-bit gradients": ("bfloat16", "half-gradients"),
+}
 # The recipe and the number of workers.
 CLUSTERS = {
     BASELINE: ("accurate", 1),
@@ -59,8 +63,8 @@ def main() -> None:
     parser.add_argument("--pairs", type=int, help="only alternate the baseline and `distant`")
     options = parser.parse_args()
     if options.ddp_accuracy:
-        print(f"{DDP}: {ddp(FREE, 100)[1]:.2%}")
-        print(f"{DDP_BFLOAT16}: {ddp(FREE, 100, *FASTEST_FORM)[1]:.2%}")
+        for name, form in DDP_FORMS.items():
+            print(f"{name}: {ddp(FREE, 100, *form)[1]:.2%}")
         return
 
     for link in map(LINKS.__getitem__, options.links):
@@ -73,11 +77,10 @@ def main() -> None:
         runs = {
             name: lockstep(link, *cluster, options.epochs) for name, cluster in CLUSTERS.items()
         }
-        runs[DDP] = ddp(link, options.ddp_epochs)
-        runs[DDP_BFLOAT16] = ddp(link, options.ddp_epochs, *FASTEST_FORM)
+        runs |= {name: ddp(link, options.ddp_epochs, *form) for name, form in DDP_FORMS.items()}
         # The first epoch pays for starting.
         means = {name: fmean(seconds[1:]) for name, (seconds, _) in runs.items()}
-        rivals = means[BASELINE], min(means[DDP], means[DDP_BFLOAT16]), means[DDP]
+        rivals = means[BASELINE], min(means[name] for name in DDP_FORMS), means[DDP]
         against = "Times 1 worker | Times DDP, any precision | Times DDP, float32"
         print(f"\n| {link} | Seconds per epoch | {against} | Epochs | Accuracy |")
         print("| --- " * 7 + "|")

@@ -7,7 +7,9 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from statistics import median
 
@@ -35,15 +37,25 @@ WORKLOADS = {
 }
 
 
-def step_millis(workload: Workload, workers: int) -> tuple[float, str]:
+def step_millis(workload: Workload, workers: int, first_core: int = 0) -> tuple[float, str]:
     """Of the median epoch after the first, with the fingerprint. One worker has one core."""
+    cores = ",".join(map(str, CORES[first_core:][:workers]))
     with tempfile.TemporaryDirectory() as out:
         flags = f"--set epochs={EPOCHS} --workers {workers} --spread {workers} --threads 1 --json"
         lines = subprocess.run(
-            [BINARY, "train", workload.recipe, *flags.split(), "--out", out],
+            [
+                "taskset",
+                "-c",
+                cores,
+                BINARY,
+                "train",
+                workload.recipe,
+                *flags.split(),
+                "--out",
+                out,
+            ],
             check=True,
             capture_output=True,
-            preexec_fn=lambda: os.sched_setaffinity(0, CORES[:workers]),
         ).stdout.splitlines()
     *epochs, done = map(json.loads, lines)
     seconds = median(epoch["train_seconds"] for epoch in epochs[1:])
@@ -86,6 +98,19 @@ def scaling(rounds: int) -> None:
         print(f"| {name} | {cells} | {eight:.2f}, {alone / eight:.1f} |")
 
 
+def ceiling(rounds: int) -> None:
+    """What the second core is worth at most: two jobs that share nothing, against one."""
+    print("\n| | Two separate jobs, against one |")
+    for name, workload in WORKLOADS.items():
+        ratios = []
+        for _ in range(rounds):
+            alone, _ = step_millis(workload, 1)
+            with ThreadPoolExecutor() as pool:
+                both = pool.map(partial(step_millis, workload, 1), [0, 1])
+            ratios.append(sum(alone / millis for millis, _ in both))
+        print(f"| {name} | {median(ratios):.2f} |", flush=True)
+
+
 def deciding() -> None:
     print("\n| Workers | Deciding task's processor time per step of `accurate`, ms |")
     for workers in SIZES[1:]:
@@ -108,5 +133,7 @@ def deciding() -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=5)
-    scaling(parser.parse_args().rounds)
+    rounds = parser.parse_args().rounds
+    scaling(rounds)
+    ceiling(rounds)
     deciding()
