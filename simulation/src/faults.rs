@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use lockstep_common::{Job, Kernels, Purpose, Random};
+use lockstep_common::{Job, Kernels, Purpose, Random, Sum};
 use lockstep_coordinator::core::{Event, Outcome, Progress, score};
 use lockstep_jobs::{DesiredState, Epoch, Spread};
 use rayon::prelude::*;
@@ -39,7 +39,8 @@ fn so_do_clusters_of_up_to_256_workers() {
 #[test]
 fn planted_bugs_are_caught() {
     let counts_a_late_answer: Bug = |sums, last_round| {
-        if let Some(late) = last_round.iter().find(|late| late.node == sums[0].node) {
+        let place = |sum: &Sum| (sum.node, sum.values.len());
+        if let Some(late) = last_round.iter().find(|late| place(late) == place(&sums[0])) {
             sums[0] = late.clone();
         }
     };
