@@ -14,6 +14,9 @@ const MAX_MEMBERS_PER_ADDER: usize = 4;
 pub(super) struct Links {
     /// The workers that have been told of each other, each with those that it has dialled.
     reaches: BTreeMap<WorkerId, BTreeSet<WorkerId>>,
+    /// A team and its group, until a link changes. Finding a group looks at every pair of workers,
+    /// which is too slow for each round of a large team.
+    last_group: Option<(BTreeSet<WorkerId>, Option<Group>)>,
 }
 
 /// The workers that exchange their tensors among themselves.
@@ -33,6 +36,7 @@ impl Links {
         if removed.is_empty() && self.reaches.len() == team.len() {
             return Vec::new();
         }
+        self.last_group = None;
         self.reaches.retain(|id, _| stays(id));
         let contact = |id: &WorkerId| Some((*id, workers[id].contact.clone()?));
         let all: BTreeMap<_, _> = team.iter().filter_map(contact).collect();
@@ -63,12 +67,20 @@ impl Links {
         let is_known = self.reaches.contains_key(&peer);
         if let Some(reached) = self.reaches.get_mut(&id).filter(|_| is_known) {
             _ = if is_open { reached.insert(peer) } else { reached.remove(&peer) };
+            self.last_group = None;
         }
     }
 
     /// Those of these workers that can share a route, if any can.
-    pub fn group(&self, workers: impl Iterator<Item = WorkerId>) -> Option<Group> {
-        let linked: Vec<_> = workers.filter(|id| self.reaches.contains_key(id)).collect();
+    pub fn group(&mut self, team: &BTreeSet<WorkerId>) -> Option<Group> {
+        let known = self.last_group.take().filter(|(last, _)| last == team);
+        let found = known.unwrap_or_else(|| (team.clone(), self.find_group(team)));
+        self.last_group.insert(found).1.clone()
+    }
+
+    fn find_group(&self, team: &BTreeSet<WorkerId>) -> Option<Group> {
+        let linked: Vec<_> =
+            team.iter().copied().filter(|id| self.reaches.contains_key(id)).collect();
         let reaches =
             |from: &WorkerId, to: &WorkerId| from == to || self.reaches[from].contains(to);
         let is_reachable = |to: &&WorkerId| linked.iter().any(|id| id != *to && reaches(id, to));
@@ -96,11 +108,31 @@ impl Group {
 mod tests {
     use super::*;
 
-    /// The members and the number of adders, of so many workers whose other links are all open.
-    fn group(workers: u64, is_cut: impl Fn(u64, u64) -> bool) -> Option<(Vec<u64>, usize)> {
+    /// So many workers whose other links are all open.
+    fn links(workers: u64, is_cut: impl Fn(u64, u64) -> bool) -> Links {
         let reached = |from| (0..workers).filter(|&to| to != from && !is_cut(from, to)).collect();
-        let links = Links { reaches: (0..workers).map(|from| (from, reached(from))).collect() };
-        links.group(0..workers).map(|group| (group.members, group.adders))
+        let reaches = (0..workers).map(|from| (from, reached(from))).collect();
+        Links { reaches, last_group: None }
+    }
+
+    /// The members and the number of adders, of the first workers.
+    fn group_of(links: &mut Links, workers: u64) -> Option<(Vec<u64>, usize)> {
+        links.group(&(0..workers).collect()).map(|group| (group.members, group.adders))
+    }
+
+    fn group(workers: u64, is_cut: impl Fn(u64, u64) -> bool) -> Option<(Vec<u64>, usize)> {
+        group_of(&mut links(workers, is_cut), workers)
+    }
+
+    #[test]
+    fn the_group_follows_the_team_and_its_links() {
+        let mut links = links(4, |_, _| false);
+        assert_eq!(group_of(&mut links, 3), Some((vec![0, 1, 2], 3)));
+        assert_eq!(group_of(&mut links, 4), Some((vec![0, 1, 2, 3], 4)));
+        links.record(2, 1, false);
+        assert_eq!(group_of(&mut links, 4), Some((vec![0, 2, 3, 1], 3)));
+        links.introduce(BTreeSet::new(), &mut Workers::new());
+        assert_eq!(group_of(&mut links, 4), None);
     }
 
     #[test]
