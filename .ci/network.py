@@ -8,9 +8,11 @@ import signal
 import subprocess
 import sys
 import tempfile
+import time
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
+from random import Random
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "bench"))
 from remote import Cluster
@@ -26,6 +28,7 @@ LARGE_JOBS = [
     "quick --set hidden=[400] --set steps=400",
     "quick --set hidden=[400] --set sync_every=3 --set steps=900",
 ]
+CHAOS_JOB = "quick --set hidden=[400] --set sync_every=3 --set steps=6000"
 
 
 def state_of(name, status):
@@ -64,13 +67,19 @@ def with_workers_cut_off(job, state):
         return cluster.finish()[0]["fingerprint"]
 
 
+def start_adders(hosts, job, state):
+    """Returns the cluster, each worker's host, and the processes of those that can be adders."""
+    cluster = Cluster(hosts, BINARY, state, [*job, "--spread", "all"])
+    own = dict(zip("abcde", hosts.hosts[1:], strict=True))
+    workers = {name: cluster.add_worker(own[name], name) for name in "abcd"}
+    # It dials the others, but they cannot dial it, as if it were behind NAT.
+    cluster.add_worker(own["e"], "e", flags=("--peer-address", "127.0.0.1:0"))
+    return cluster, own, workers
+
+
 def with_failing_adders(job, state):
     with network([Link(1000, 1)] * 6) as hosts:
-        cluster = Cluster(hosts, BINARY, state, [*job, "--spread", "all"])
-        own = dict(zip("abcde", hosts.hosts[1:], strict=True))
-        workers = {name: cluster.add_worker(own[name], name) for name in "abcd"}
-        # It dials the others, but they cannot dial it, as if it were behind NAT.
-        cluster.add_worker(own["e"], "e", flags=("--peer-address", "127.0.0.1:0"))
+        cluster, own, workers = start_adders(hosts, job, state)
 
         def goes_on(names, fault):
             def holds(now):
@@ -92,6 +101,43 @@ def with_failing_adders(job, state):
         workers["a"].send_signal(signal.SIGCONT)
         workers["b"].kill()
         goes_on("acd", "a has thawed, and b is killed")
+        return cluster.finish()[0]["fingerprint"]
+
+
+def with_chaos(job, state):
+    """Each kind of fault strikes an adder, and a random one follows during the recovery."""
+    kinds, random = ["one way", "both ways", "freeze", "kill", "coordinator"], Random(0)
+    with network([Link(1000, 1)] * 6) as hosts:
+        cluster, own, workers = start_adders(hosts, job, state)
+
+        def strike(kind, name):
+            victim, peer = own[name].address, own[random.choice(sorted(own.keys() - name))].address
+            if kind == "freeze":
+                workers[name].send_signal(signal.SIGSTOP)
+            elif kind == "kill":
+                workers[name].kill()
+                workers[name] = cluster.add_worker(own[name], name)
+            elif kind == "coordinator":
+                cluster.crash_and_restart([*job, "--spread", "all"])
+            else:
+                cuts = random.sample([(victim, peer), (peer, victim)], 1 + (kind == "both ways"))
+                hosts.cuts = hosts.cuts | set(cuts)
+
+        for kind in kinds * 2:
+            step_when(cluster, "all are adders", lambda now: adders(now) == set("abcd"))
+            faults = [(each, random.choice("abcd")) for each in (kind, random.choice(kinds))]
+            for fault in faults:
+                strike(*fault)
+                time.sleep(random.uniform(0, 0.3))
+            step = step_when(cluster, f"struck by {faults}", lambda now: True)
+            step_when(
+                cluster, "it goes on", lambda now, step=step: now["jobs"][0]["step"] > step + 9
+            )
+            hosts.cuts = set()
+            for worker in workers.values():
+                worker.send_signal(signal.SIGCONT)
+        # One worker finishes far sooner than five behind these links.
+        cluster.crash_and_restart([*job, "--spread", "1"])
         return cluster.finish()[0]["fingerprint"]
 
 
@@ -125,7 +171,8 @@ def check_fingerprint(disturbed, words):
 if __name__ == "__main__":
     # Each check waits for its links much of the time, so two run at once.
     with ProcessPoolExecutor(2) as pool:
-        checks = [pool.submit(check_fingerprint, with_failing_adders, job) for job in LARGE_JOBS]
+        checks = [pool.submit(check_fingerprint, with_chaos, CHAOS_JOB)]
+        checks += [pool.submit(check_fingerprint, with_failing_adders, job) for job in LARGE_JOBS]
         checks += [pool.submit(check_fingerprint, with_workers_cut_off, job) for job in JOBS]
         checks.append(pool.submit(check_lease))
         for check in checks:

@@ -30,8 +30,16 @@ class Cluster:
             "LOCKSTEP_TRANSPORT": "grpc",
             "LOCKSTEP_LOG": "error",
         }
+        self.coordinator = self._start_coordinator(job)
+
+    def crash_and_restart(self, job: list[str]) -> None:
+        self.coordinator.kill()
+        self.coordinator.wait()
+        self.coordinator = self._start_coordinator(job)
+
+    def _start_coordinator(self, job: list[str]) -> "subprocess.Popen[str]":
         command = [self.binary, "coordinator", *job]
-        self.coordinator = network.start(network.hosts[0], command, self.variables)
+        return self.network.start(self.network.hosts[0], command, self.variables)
 
     def add_worker(
         self, host: Host, name: str, prefix: tuple[str, ...] = (), flags: tuple[str, ...] = ()
