@@ -9,7 +9,7 @@ use lockstep_proto::wire::{self, report};
 
 use crate::process::Process;
 use crate::stored_job::job;
-use crate::timeline::millis;
+use crate::timeline::{Happening, Wake, millis};
 use crate::world::World;
 
 /// A step takes 64 ms on one worker of this speed.
@@ -266,4 +266,15 @@ fn a_month_of_comings_and_goings_leaves_little_behind() {
     assert!(last.state.step > 1500);
     assert_eq!(last.history.len(), 1000);
     assert_eq!(world.next_deadline(), None, "an idle coordinator sleeps");
+}
+
+#[test]
+fn a_worker_that_joins_again_before_its_old_connection_ends_is_listed_once() {
+    let mut world = cluster(Spread::All, &[USUAL, USUAL]);
+    let old = world.processes[1].connection.unwrap();
+    world.timeline.at(world.now(), Happening::Wake(1, old, Wake::Closed));
+    world.run_for(millis(100));
+    world.tell(Event::Disconnected(old, "its connection broke".to_owned()));
+    let names: Vec<_> = world.status().workers.into_iter().map(|worker| worker.name).collect();
+    assert_eq!(names, ["0", "1"]);
 }

@@ -148,7 +148,10 @@ impl Cluster {
     fn lose(&mut self, now: Time, id: WorkerId, reason: &str) {
         self.log_change(now, id, WorkerChange::Lost, reason);
         let status = self.remove_worker(id).status(WorkerState::Lost, reason);
-        self.pool.add_departed(status);
+        // After a partition, a worker may join again before its old connection has timed out.
+        if self.workers().all(|worker| worker.profile.name != status.name) {
+            self.pool.add_departed(status);
+        }
     }
 
     fn remove_worker(&mut self, id: WorkerId) -> Worker {
