@@ -11,7 +11,7 @@ use crate::timeline::millis;
 use crate::world::World;
 
 /// A round computes for 16 ms on one worker, and the model takes 10 ms over each link.
-fn cluster(workers: usize, recipe: &str, set_up: impl Fn(usize, &mut Process)) -> World {
+fn new_cluster(workers: usize, recipe: &str, set_up: impl Fn(usize, &mut Process)) -> World {
     let recipe = format!("hidden = [800]\nbatch_size = 16\nshards = 16\nepochs = 100000\n{recipe}");
     let mut world = World::new(job(&recipe, 160), Spread::All, 0);
     for index in 0..workers {
@@ -20,6 +20,12 @@ fn cluster(workers: usize, recipe: &str, set_up: impl Fn(usize, &mut Process)) -
         set_up(index, &mut process);
         world.add(process);
     }
+    world
+}
+
+/// The same once it has settled.
+fn cluster(workers: usize, recipe: &str, set_up: impl Fn(usize, &mut Process)) -> World {
+    let mut world = new_cluster(workers, recipe, set_up);
     world.run_for(millis(2000));
     world
 }
@@ -124,4 +130,22 @@ fn routes_that_never_work_cost_under_5_percent() {
         world.status().jobs[0].step - before
     });
     assert!(with_losses as f64 > 0.95 * without_ports as f64, "{with_losses}, {without_ports}");
+}
+
+#[test]
+fn a_freeze_in_a_workers_first_transfer_does_not_lengthen_the_next_faults_stall() {
+    let mut world = new_cluster(2, "", |_, _| {});
+    // Until their dialling is answered, the workers' sums go straight to the coordinator.
+    world.peer_network.cuts.extend([((0, 1), millis(2500)), ((1, 0), millis(2500))]);
+    world.run_for(millis(1));
+    while world.status().workers.get(1).is_none_or(|worker| worker.state != "working") {
+        world.run_for(millis(1));
+    }
+    world.processes[1].frozen_until = world.now() + millis(3000);
+    while adders(&world) != [true; 2] {
+        world.run_for(millis(1));
+    }
+    world.processes[0].frozen_until = world.now() + millis(60_000);
+    let stall = world.stall();
+    assert!(stall < millis(1000), "{stall:?}");
 }

@@ -159,7 +159,7 @@ impl Roster {
 
     /// The route for a round of these workers, if they can have one and it would pay.
     pub fn plan_route(&mut self, now: Time, team: &BTreeSet<WorkerId>) -> Option<RoutePlan> {
-        self.routing.choose(now, self.links.group(team), &self.workers)
+        self.routing.choose(now, &self.job.plan, self.links.group(team), &self.workers)
     }
 
     pub fn record_route(&mut self, transfer: Duration) {

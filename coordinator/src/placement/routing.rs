@@ -2,9 +2,11 @@
 
 use std::time::Duration;
 
+use lockstep_common::Plan;
+
 use super::links::Group;
 use super::speed::Estimate;
-use super::worker::Workers;
+use super::worker::{Worker, Workers};
 use crate::time::Time;
 
 /// Each failure in a row doubles the time that the next route is given, up to so many doublings.
@@ -12,6 +14,10 @@ const MAX_PATIENCE: u32 = 3;
 /// From the second on, rounds go without a route for so many times what the failed one cost, which
 /// also doubles. So a job never depends on a route, and loses less and less to one that cannot work.
 const MAX_REST: u32 = 10;
+
+/// A member's few direct transfers may include one in which it was frozen or cut off. So a route's
+/// first guess is at most so many times what the members' fetches of shards have shown.
+const MAX_GUESS_PER_FETCH: f64 = 4.0;
 
 /// The last group that had a route, and its time for each of [`Group::tensors`].
 #[derive(Default)]
@@ -36,6 +42,7 @@ impl Routing {
     pub fn choose(
         &mut self,
         now: Time,
+        plan: &Plan,
         group: Option<Group>,
         workers: &Workers,
     ) -> Option<RoutePlan> {
@@ -57,7 +64,9 @@ impl Routing {
         }
         self.is_in_use = true;
         let patience = f64::from(1 << self.failures.min(MAX_PATIENCE));
-        let seconds_per_tensor = patience * self.seconds_per_tensor.measured().unwrap_or(link);
+        let own_link = |worker: &Worker| worker.own_link_seconds(plan).unwrap_or(link);
+        let guess = link.min(MAX_GUESS_PER_FETCH * members().map(own_link).fold(0.0, f64::max));
+        let seconds_per_tensor = patience * self.seconds_per_tensor.measured().unwrap_or(guess);
         Some(RoutePlan { group, seconds_per_tensor, round_trip })
     }
 
