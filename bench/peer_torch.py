@@ -29,7 +29,7 @@ def train(
     # The ranks share the evaluation too, so that none waits for another.
     test_images = torch.from_numpy(job.test.images).to(dtype).tensor_split(ranks)[rank]
     test_labels = torch.from_numpy(job.test.labels).tensor_split(ranks)[rank]
-    network = _network(job)
+    network = build_network(job)
     model = wrap(network)
     rate = job.workload.learning_rate
     optimizer = (
@@ -68,7 +68,7 @@ def train(
     run_epochs(job, train_epoch, count_correct, report=rank == 0)
 
 
-def _network(job: Job) -> nn.Module:
+def build_network(job: Job) -> nn.Module:
     modules: list[nn.Module] = []
     for weight, bias in initial_layers(job.workload):
         linear = nn.Linear(weight.shape[0], weight.shape[1])

@@ -15,6 +15,17 @@
 
 pub mod limits;
 
+/// What a back end for another device needs, to compute what the processor does.
+pub mod device {
+    pub use crate::data::distortion::Distorter;
+    pub use crate::data::shards::ShuffledShards;
+    pub use crate::layers::dropout::Dropout;
+    pub use crate::layers::packing::Packing;
+    pub use crate::train::backend::{Backend, Declined, Device, Shards, Stepped};
+    pub use crate::train::optimizer::{Rule, Update};
+    pub use crate::train::tree::shard_loss;
+}
+
 mod data;
 mod kernels;
 mod layers;

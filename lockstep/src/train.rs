@@ -1,6 +1,7 @@
 //! Trains one job, with a coordinator and a worker inside this process.
 
 use std::path::Path;
+use std::sync::Arc;
 use std::thread::JoinHandle;
 use std::time::Duration;
 
@@ -59,7 +60,7 @@ async fn run_cluster(job: Job, folder: &Path, report: UnboundedSender<Epoch>) ->
         token: TokenSource::Given(local.token.clone()),
         name: "local".to_owned(),
         threads: size.threads,
-        kernels,
+        device: Arc::new(kernels),
         cache_bytes: 0,
         memory_bytes: u64::MAX,
         shared_memory: shared,

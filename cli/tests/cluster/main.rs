@@ -6,6 +6,7 @@ mod damage;
 mod download;
 mod faults;
 mod files;
+mod gpu;
 mod http;
 mod jobs;
 mod load;

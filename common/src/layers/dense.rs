@@ -19,7 +19,7 @@ pub type OuterProduct<'a> = (&'a [f32], &'a [Line]);
 pub struct Dense {
     /// It reads a block's `activations[matrix]`, whose masks must be current, and writes the next.
     matrix: usize,
-    pub(crate) packing: Packing,
+    pub packing: Packing,
     /// The layout of the transposed weights that the backward pass multiplies by.
     transposed: Packing,
 }

@@ -6,9 +6,6 @@ use super::block::{Block, Matrix};
 use crate::kernels::{Kernels, load};
 use crate::tensor::{Line, floats_mut};
 
-/// Random numbers are drawn for this many units at a time. Changing it changes fingerprints.
-const DRAWS: usize = 64;
-
 #[derive(Clone, Debug, PartialEq)]
 pub struct Dropout {
     /// The share of units that it drops.
@@ -18,6 +15,19 @@ pub struct Dropout {
 }
 
 impl Dropout {
+    /// Random numbers are drawn for this many units at a time. Changing it changes fingerprints.
+    pub const DRAWS: usize = 64;
+
+    /// A unit is dropped if its draw is below this.
+    pub fn threshold(&self) -> u16 {
+        (self.rate * 65_536.0) as u16
+    }
+
+    /// What the other units are multiplied by.
+    pub fn scale(&self) -> f32 {
+        (1.0 / (1.0 - self.rate)) as f32
+    }
+
     pub(super) fn forward(&self, kernels: Kernels, block: &mut Block) {
         if block.dropout_streams.is_empty() {
             return;
@@ -25,10 +35,10 @@ impl Dropout {
         let values = &mut block.activations[self.matrix];
         let factors = &mut block.dropout_factors[self.matrix];
         factors.resize(values.lines.len(), Line::ZERO);
-        let (threshold, scale) = ((self.rate * 65_536.0) as u16, (1.0 / (1.0 - self.rate)) as f32);
-        let mut draws = [0; DRAWS];
+        let (threshold, scale) = (self.threshold(), self.scale());
+        let mut draws = [0; Self::DRAWS];
         for (row, random) in factors.chunks_mut(values.stride).zip(&mut block.dropout_streams) {
-            for factors in floats_mut(row)[..values.columns].chunks_mut(DRAWS) {
+            for factors in floats_mut(row)[..values.columns].chunks_mut(Self::DRAWS) {
                 random.fill(&mut draws);
                 for (factor, &draw) in factors.iter_mut().zip(&draws) {
                     *factor = if draw < threshold { 0.0 } else { scale };
@@ -63,7 +73,7 @@ mod reference {
         ) -> (Values, Backward<'static>) {
             let mut factors = Values::zeros(inputs.dim());
             for (mut row, random) in factors.rows_mut().into_iter().zip(streams) {
-                let mut draws = vec![0; row.len().next_multiple_of(DRAWS)];
+                let mut draws = vec![0; row.len().next_multiple_of(Self::DRAWS)];
                 random.fill(&mut draws);
                 for (factor, draw) in row.iter_mut().zip(draws) {
                     let is_kept = f64::from(draw) >= (self.rate * 65_536.0).floor();

@@ -9,7 +9,7 @@ use rayon::prelude::*;
 
 use super::optimizer::{Update, update_tiles};
 use super::plan::Plan;
-use super::tree::{Node, Reducer, add_losses};
+use super::tree::{Node, Reducer, add_losses, shard_loss};
 use crate::data::distortion::Distorter;
 use crate::data::shards::ShuffledShards;
 use crate::kernels::{Kernels, MASK_BITS};
@@ -43,17 +43,16 @@ pub struct Backprop {
 
 impl Backprop {
     pub fn new(plan: Plan, kernels: Kernels) -> Self {
-        let Plan { recipe, shape, network, .. } = &plan;
         Self {
             kernels,
             shards: ShuffledShards::default(),
-            distorter: Distorter::new(recipe.distortion(), *shape, network.functions.pixel_map()),
+            distorter: plan.distorter(),
             prepared: Vec::new(),
             blocks: Vec::new(),
             blocks_in_use: 0,
             blocks_per_shard: plan.shard_batch_size().div_ceil(MASK_BITS),
             max_group_shards: 1 << (GROUP_BYTES / plan.activation_bytes()).max(1).ilog2(),
-            earlier_groups: vec![Reducer::default(); network.tiles.len()],
+            earlier_groups: vec![Reducer::default(); plan.network.tiles.len()],
             plan,
         }
     }
@@ -78,9 +77,7 @@ impl Backprop {
         node: Node,
     ) -> f64 {
         let (plan, network) = (&self.plan, &self.plan.network);
-        if plan.recipe.shuffle {
-            self.shards.shuffle(node.shards(), plan.recipe.seed, step / plan.steps_per_epoch());
-        }
+        plan.shuffle(&mut self.shards, step, node);
         let group_shards = node.count().min(self.max_group_shards);
         self.blocks_in_use = group_shards as usize * self.blocks_per_shard;
         while self.blocks.len() < self.blocks_in_use {
@@ -93,7 +90,7 @@ impl Backprop {
             self.propagate_group(parameters, prepared, step, group);
             for (shard, blocks) in group.split(1).zip(self.blocks.chunks(self.blocks_per_shard)) {
                 let samples = blocks.iter().flat_map(|block| &block.losses);
-                losses.push((shard, samples.map(|&loss| f64::from(loss)).sum()));
+                losses.push(shard_loss(shard, samples));
             }
             if group.shards().end < node.shards().end {
                 self.store_gradient(group);

@@ -52,18 +52,18 @@ type Sums<'a> = (OuterProduct<'a>, Option<&'a [Line]>);
 /// The constants of one step's update.
 #[derive(Clone, Copy)]
 pub struct Update {
-    rule: Rule,
+    pub rule: Rule,
     /// One over the number of samples, which turns their summed gradient into the mean.
-    per_sample: f32,
+    pub per_sample: f32,
     /// Weight decay that is added to the gradient (SGD, Adam).
-    decay: f32,
+    pub decay: f32,
     /// Weight decay that scales the parameters directly (AdamW).
-    shrink: f32,
-    rate: f32,
+    pub shrink: f32,
+    pub rate: f32,
 }
 
 #[derive(Clone, Copy)]
-enum Rule {
+pub enum Rule {
     Sgd,
     Momentum(f32),
     Adam { betas: [f32; 2], one_minus_betas: [f32; 2], bias_correction: f32, epsilon: f32 },
@@ -100,11 +100,16 @@ impl Update {
     }
 
     /// Applies a gradient that is summed over the samples. False if a parameter is not finite.
-    pub fn apply(self, kernels: Kernels, state: TileState, (left, right): Halves) -> bool {
+    pub(crate) fn apply(self, kernels: Kernels, state: TileState, (left, right): Halves) -> bool {
         self.apply_sums(kernels, state, ((&[1.0], left), right))
     }
 
-    pub fn apply_product(self, kernels: Kernels, state: TileState, product: OuterProduct) -> bool {
+    pub(crate) fn apply_product(
+        self,
+        kernels: Kernels,
+        state: TileState,
+        product: OuterProduct,
+    ) -> bool {
         self.apply_sums(kernels, state, (product, None))
     }
 

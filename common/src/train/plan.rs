@@ -10,7 +10,9 @@ use anyhow::{Result, ensure};
 
 use super::recipe::{Optimizer, Recipe, Schedule};
 use super::tree::Node;
+use crate::data::distortion::Distorter;
 use crate::data::image::Shape;
+use crate::data::shards::ShuffledShards;
 use crate::layers::packing::Tile;
 use crate::limits;
 use crate::model::network::{Functions, Network};
@@ -114,7 +116,7 @@ impl Plan {
     }
 
     /// A sample's number across all shards. It seeds the sample's distortion and dropout.
-    pub(crate) fn sample_number(&self, shard: u32, item: u32) -> u64 {
+    pub fn sample_number(&self, shard: u32, item: u32) -> u64 {
         u64::from(item) * u64::from(self.shards) + u64::from(shard)
     }
 
@@ -152,13 +154,25 @@ impl Plan {
         self.state_lines() + if self.has_local_steps() { 0 } else { self.network.prepared_lines() }
     }
 
+    /// `None` if the recipe distorts nothing.
+    pub fn distorter(&self) -> Option<Distorter> {
+        Distorter::new(self.recipe.distortion(), self.shape, self.network.functions.pixel_map())
+    }
+
+    /// Puts a node's shards in the order in which a step's epoch takes their samples.
+    pub fn shuffle(&self, shards: &mut ShuffledShards, step: u64, node: Node) {
+        if self.recipe.shuffle {
+            shards.shuffle(node.shards(), self.recipe.seed, step / self.steps_per_epoch());
+        }
+    }
+
     /// Whether a tile keeps its first values.
     pub(crate) fn is_frozen(&self, tile: &Tile) -> bool {
         tile.is_biases && !self.recipe.biases
     }
 
     /// The most samples that a step takes from one shard.
-    pub(crate) fn shard_batch_size(&self) -> usize {
+    pub fn shard_batch_size(&self) -> usize {
         self.positions(0).len().div_ceil(self.shards as usize)
     }
 

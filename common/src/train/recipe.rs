@@ -184,7 +184,7 @@ impl Recipe {
         self.table().to_string()
     }
 
-    pub(crate) fn criterion(&self) -> Criterion {
+    pub fn criterion(&self) -> Criterion {
         let Self { output, loss, targets, label_smoothing, .. } = *self;
         Criterion { output, loss, targets, label_smoothing }
     }

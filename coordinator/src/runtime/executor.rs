@@ -16,7 +16,6 @@ use super::serial::SerialThread;
 use super::source::{JobSource, OpenJob};
 use crate::messages::{Effect, Event, Notice, RunId, SaveError};
 use crate::record::Checkpoint;
-use crate::run::evaluator::score;
 use crate::store::lock::FolderTaken;
 
 /// A notice, and the job that it is about.
@@ -71,10 +70,10 @@ impl Executor {
                     handle.blocking_send(Input::Opened(run, source.open(&ticket, memory_bytes)));
                 });
             }
-            Effect::Evaluate { parameters, with_train } => {
+            Effect::Evaluate(evaluation) => {
                 let (job, pool) = (self.jobs[&run].job.clone(), self.evaluation_pool.clone());
                 self.evaluation_thread.queue(move || {
-                    let scores = pool.install(|| score(&job, kernels, &parameters, with_train));
+                    let scores = pool.install(|| evaluation.compute(&job, kernels));
                     handle.blocking_send(Input::Event(Event::Evaluated(run, scores)));
                 });
             }
