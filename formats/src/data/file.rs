@@ -4,17 +4,26 @@ use std::fs::File;
 use std::io::{BufReader, Read};
 use std::path::Path;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use lockstep_common::{Dataset, Shape, limits};
 
-use super::{archive::Archive, csv, gzip, idx, numpy, parquet, split::Split};
+use super::{archive::Archive, cifar, csv, gzip, idx, numpy, parquet, split::Split};
 
 /// Reads one split. With `None` for `split`, it reads the images that are in no split.
 pub fn read(path: &Path, split: Option<Split>, shape: Option<Shape>) -> Result<Option<Dataset>> {
     let cannot_read = || format!("cannot read {}", path.display());
+    ensure!(
+        !cifar::is_batch(path),
+        "{} is only a part of CIFAR-10; name its folder",
+        path.display()
+    );
     let file = BufReader::new(File::open(path).with_context(cannot_read)?);
     let mut start = Vec::new();
-    gzip::stream(file)?.take(4).read_to_end(&mut start).with_context(cannot_read)?;
+    let mut stream = gzip::stream(file)?.take(cifar::START_BYTES);
+    stream.read_to_end(&mut start).context("it is damaged or cut off").with_context(cannot_read)?;
+    if cifar::is_tar(&start) {
+        return split.map(|split| cifar::read_archive(path, split)).transpose();
+    }
     // Only an archive holds splits, so no other file has to be read to find that it has none.
     if split.is_some() && !is_archive(&start) {
         return Ok(None);
@@ -31,6 +40,9 @@ pub fn decode(
 ) -> Result<Option<Dataset>> {
     let mut bytes = &*gzip::unpack(stored)?;
     let data = match bytes {
+        _ if cifar::is_tar(bytes) => {
+            return split.map(|split| cifar::decode_archive(bytes, split)).transpose();
+        }
         _ if is_archive(bytes) => return Archive::open(bytes)?.dataset(split, shape),
         [0x93, b'N', b'U', b'M', b'P', b'Y', ..] => {
             numpy::read_npy(bytes, limits::FILE_BYTES)?.into_images(shape)

@@ -9,7 +9,7 @@ use lockstep_common::{Dataset, Shape, limits};
 use lockstep_files as files;
 
 use super::split::{Split, words};
-use super::{array::CLASSES_FILE, file, idx, parquet, picture_set};
+use super::{array::CLASSES_FILE, cifar, file, idx, parquet, picture_set};
 use crate::{listing::visible_files, pictures::picture};
 
 /// How deep to look. Archives unpack into a folder of their own, and torchvision uses `MNIST/raw`.
@@ -19,6 +19,8 @@ const DEPTH: usize = 3;
 enum Form {
     Idx(Vec<PathBuf>),
     Tables(Vec<PathBuf>),
+    CifarArchive(PathBuf),
+    CifarFolder(PathBuf),
     Pictures,
 }
 
@@ -31,6 +33,8 @@ pub fn read(folder: &Path, split: Option<Split>, shape: Option<Shape>) -> Result
             let split = split.filter(|_| !files.is_empty());
             split.map(|split| read_tables(&files, split, shape)).transpose()
         }
+        Form::CifarArchive(path) => split.map(|it| cifar::read_archive(&path, it)).transpose(),
+        Form::CifarFolder(path) => split.map(|it| cifar::read_folder(&path, it)).transpose(),
         Form::Pictures => picture_set::read_folder(folder, split),
     }
 }
@@ -40,6 +44,8 @@ pub fn data_files(folder: &Path) -> Result<Vec<PathBuf>> {
     match detect_form(folder)? {
         Form::Idx(files) => Ok([vec![files[0].with_file_name(CLASSES_FILE)], files].concat()),
         Form::Tables(files) => Ok(files),
+        Form::CifarArchive(path) => Ok(vec![path]),
+        Form::CifarFolder(path) => Ok(cifar::files(&path)),
         Form::Pictures => picture::in_folder(folder),
     }
 }
@@ -47,18 +53,33 @@ pub fn data_files(folder: &Path) -> Result<Vec<PathBuf>> {
 /// The files nearest to the top decide, so a folder may hold other data sets further down.
 fn detect_form(folder: &Path) -> Result<Form> {
     for depth in 1..=DEPTH {
-        let files = visible_files(folder, depth)?.into_iter();
+        let files = visible_files(folder, depth)?;
         let (idx_files, mut tables): (Vec<_>, Vec<_>) =
-            files.partition(|file| idx::stem(file).is_some());
+            files.iter().cloned().partition(|file| idx::stem(file).is_some());
         // A table that names no split, such as a sample submission, is no part of the data set.
         tables.retain(|file| is_table(file) && Split::of_file(folder, file).is_some());
         if !idx_files.is_empty() {
             return Ok(Form::Idx(idx_files));
         } else if !tables.is_empty() {
             return Ok(Form::Tables(tables));
+        } else if let Some(form) = detect_cifar(&files)? {
+            return Ok(form);
         }
     }
     Ok(Form::Pictures)
+}
+
+/// Batches win over the archive, since they need no unpacking.
+fn detect_cifar(files: &[PathBuf]) -> Result<Option<Form>> {
+    let mut folders = files.iter().filter(|it| cifar::is_batch(it)).filter_map(|it| it.parent());
+    let Some(first) = folders.next() else {
+        let archive = files.iter().find(|file| file.ends_with(cifar::ARCHIVE));
+        return Ok(archive.cloned().map(Form::CifarArchive));
+    };
+    match folders.find(|&other| other != first) {
+        None => Ok(Some(Form::CifarFolder(first.to_owned()))),
+        Some(other) => Err(two_sets_error(first, other)),
+    }
 }
 
 fn is_table(file: &Path) -> bool {

@@ -3,6 +3,7 @@
 
 pub(crate) mod archive;
 pub(crate) mod array;
+mod cifar;
 mod csv;
 mod file;
 mod folder;
