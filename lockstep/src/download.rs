@@ -28,7 +28,7 @@ pub struct RemoteFile<'a> {
     pub sha256: &'a str,
 }
 
-pub const DOWNLOADABLE: [RemoteDataset; 2] = [
+pub const DOWNLOADABLE: [RemoteDataset; 3] = [
     RemoteDataset {
         name: "fashion-mnist",
         mirrors: &[
@@ -86,6 +86,15 @@ pub const DOWNLOADABLE: [RemoteDataset; 2] = [
                 sha256: "e38f9ebcd0f3ebcdec7fc8eabdcdaef93bb0df8ea12bee65224341c8183d8e17",
             },
         ],
+    },
+    RemoteDataset {
+        name: "cifar-10",
+        mirrors: &["https://www.cs.toronto.edu/~kriz"],
+        files: &[RemoteFile {
+            name: "cifar-10-binary.tar.gz",
+            bytes: 170_052_171,
+            sha256: "c4a38c50a1bc5f3a1c5537f2155ab9d68f9f25eb1ed8d9ddda3db29a59bca1dd",
+        }],
     },
 ];
 

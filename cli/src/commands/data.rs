@@ -30,7 +30,7 @@ pub enum Data {
 
 #[derive(Args)]
 pub struct DataFlags {
-    /// mnist, fashion-mnist, kmnist, or a file or a folder
+    /// mnist, fashion-mnist, kmnist, cifar-10, or a file or a folder
     data: PathBuf,
 
     /// The images' size, where they are flat rows and not grey squares

@@ -42,7 +42,7 @@ pub struct JobDefinition {
     #[arg(long, value_name = "KEY=VALUE")]
     set: Vec<String>,
 
-    /// mnist (the default), fashion-mnist, kmnist, or your own: IDX, CSV, npz, Parquet or pictures
+    /// mnist (the default), fashion-mnist, kmnist, cifar-10, or your own: IDX, CSV, npz, Parquet or pictures
     #[arg(long)]
     data: Option<PathBuf>,
 

@@ -66,9 +66,13 @@ fn only_a_whole_and_right_file_is_cached_and_it_is_fetched_once() {
 #[test]
 fn named_sets_come_from_the_mirror() {
     let (site, (server, asked)) = (Site::new(), server());
-    for (words, name) in [("train fashion", "fashion-mnist"), ("data info kmnist", "kmnist")] {
+    for (words, file) in [
+        ("train fashion", "fashion-mnist/t10k-images-idx3-ubyte.gz"),
+        ("data info kmnist", "kmnist/t10k-images-idx3-ubyte.gz"),
+        ("train --data cifar-10", "cifar-10/cifar-10-binary.tar.gz"),
+    ] {
         site.start(site.command(words).env("LOCKSTEP_MIRROR", format!("{server}/page/")))
             .fails("web page");
-        assert_eq!(asked.recv().unwrap(), format!("/page/{name}/t10k-images-idx3-ubyte.gz"));
+        assert_eq!(asked.recv().unwrap(), format!("/page/{file}"));
     }
 }
