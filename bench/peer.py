@@ -1,16 +1,17 @@
 """What every peer shares: the data, the starting weights, the shuffle and the timing loop."""
 
-import gzip
 import json
+import math
 import os
 import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
+from idx import read_split
+from layers import Conv, Dense, Shape, parse_layers
 from numpy.typing import NDArray
 from workload import Workload, read_workload
 
@@ -19,12 +20,15 @@ Indices = NDArray[np.int64]
 
 PIXELS = 784
 CLASSES = 10
+# The maps of a whole test set would not stay in the cache.
+IMAGES_PER_TEST_BATCH = 128
 
 
 @dataclass(frozen=True)
 class Samples:
-    images: Floats  # (samples, PIXELS)
+    images: Floats  # (samples, pixels), with a pixel's channels side by side.
     labels: Indices  # (samples,)
+    shape: Shape = (28, 28, 1)
 
 
 @dataclass(frozen=True)
@@ -32,6 +36,15 @@ class Job:
     workload: Workload
     train: Samples
     test: Samples
+
+    @property
+    def input_shape(self) -> Shape:
+        """Only `layers` need the images as maps."""
+        return self.train.shape if self.workload.layers else (math.prod(self.train.shape),)
+
+    @property
+    def test_batch_size(self) -> int:
+        return IMAGES_PER_TEST_BATCH if self.workload.layers else len(self.test.labels)
 
 
 def load_job() -> Job:
@@ -57,15 +70,25 @@ def core_count() -> int:
     return len(os.sched_getaffinity(0))
 
 
-def initial_layers(workload: Workload) -> list[tuple[Floats, Floats]]:
-    """Each layer's weight (inputs, outputs) and bias, from PyTorch's default distribution."""
+def initial_layers(workload: Workload, shape: Shape = (PIXELS,)) -> list[tuple[Floats, Floats]]:
+    """The weight and bias of each dense layer and convolution, from PyTorch's default distribution.
+
+    A weight is (inputs, outputs), or (height, width, inputs, outputs).
+    """
     rng = np.random.default_rng(0)
 
-    def uniform(inputs: int, shape: tuple[int, ...]) -> Floats:
-        return rng.uniform(-(inputs**-0.5), inputs**-0.5, shape).astype(np.float32)
+    def draw(*sizes: int) -> tuple[Floats, Floats]:
+        bound = math.prod(sizes[:-1]) ** -0.5
+        weight, bias = (rng.uniform(-bound, bound, size) for size in (sizes, sizes[-1:]))
+        return weight.astype(np.float32), bias.astype(np.float32)
 
-    sizes = pairwise([PIXELS, *workload.hidden, CLASSES])
-    return [(uniform(n, (n, m)), uniform(n, (m,))) for n, m in sizes]
+    pairs = []
+    for layer, inputs in parse_layers(workload.layer_texts, shape, CLASSES):
+        if isinstance(layer, Conv):
+            pairs.append(draw(*layer.kernel, inputs[-1], layer.channels))
+        elif isinstance(layer, Dense):
+            pairs.append(draw(inputs[0], layer.units))
+    return pairs
 
 
 def run_epochs(
@@ -107,12 +130,9 @@ def time_epochs(
 
 
 def read_samples(folder: Path, prefix: str, pixel_range: tuple[float, float] = (0, 1)) -> Samples:
-    def read(name: str, header_bytes: int) -> NDArray[np.uint8]:
-        content = gzip.decompress((folder / f"{prefix}-{name}-ubyte.gz").read_bytes())
-        return np.frombuffer(content, np.uint8, offset=header_bytes)
-
-    images = read("images-idx3", 16).reshape(-1, PIXELS).astype(np.float32)
+    pixels, labels = read_split(folder, prefix)
+    images = pixels.reshape(len(labels), -1).astype(np.float32)
     black, white = pixel_range
     images *= (white - black) / 255
     images += black
-    return Samples(images, read("labels-idx1", 8).astype(np.int64))
+    return Samples(images, labels.astype(np.int64), pixels.shape[1:])

@@ -17,7 +17,10 @@ RANKS = 2
 
 
 def distribute(network: torch.nn.Module) -> torch.nn.Module:
-    model = DistributedDataParallel(network, gradient_as_bucket_view=True, static_graph=True)
+    # Each rank keeps its own running statistics, which saves a broadcast in every step.
+    model = DistributedDataParallel(
+        network, forward_sync_buffers=False, gradient_as_bucket_view=True, static_graph=True
+    )
     if has_option("half-gradients"):
         model.register_comm_hook(None, fp16_compress_hook)
     return model

@@ -16,6 +16,8 @@ ADAM_BLOCK = 1 << 15  # Elements per pass, so that Adam's many passes stay in th
 
 class Network:
     def __init__(self, workload: Workload) -> None:
+        if workload.layers:
+            raise ValueError("the NumPy peer implements hidden, not layers")
         arrays = [array for layer in initial_layers(workload) for array in layer]
         self.parameters = np.concatenate([array.ravel() for array in arrays])
         self.gradient = np.empty_like(self.parameters)

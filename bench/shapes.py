@@ -9,6 +9,7 @@ from statistics import median
 
 import numpy as np
 from contenders import BENCH, BINARY
+from idx import write_split
 
 # Each changes `medium` by these settings. Those with a size get made-up data without zeros.
 CASES: list[tuple[str, tuple[int, int, int, int] | None]] = [
@@ -38,10 +39,7 @@ def write_noise(folder: Path, height: int, width: int, channels: int, classes: i
     rng = np.random.default_rng(0)
     for split, count in (("train", SAMPLES), ("t10k", SAMPLES // 6)):
         images = rng.integers(1, 256, (count, height, width, channels), np.uint8)
-        labels = images[:, 0, 0, 0] % classes
-        for kind, array in (("images", images), ("labels", labels)):
-            header = np.array([0x800 + array.ndim, *array.shape], ">u4").tobytes()
-            (folder / f"{split}-{kind}-idx{array.ndim}-ubyte").write_bytes(header + array.tobytes())
+        write_split(folder, split, images, images[:, 0, 0, 0] % classes)
 
 
 def main() -> None:
