@@ -3,10 +3,12 @@
 import json
 import os
 import shlex
+import signal
 import statistics
 import subprocess
 import sys
 import tempfile
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -43,6 +45,10 @@ class ContenderError(Exception):
     """A contender failed, or did not report every epoch."""
 
 
+class TooSlowError(ContenderError):
+    """A contender was stopped at its time limit."""
+
+
 ONE_WORKER = Contender("Lockstep, 1 worker of 1 thread", 1, flags="--workers 1 --threads 1")
 DEFAULTS = Contender("Lockstep, defaults", 2)
 TWO_WORKERS = Contender("Lockstep, 2 workers of 1 thread", 2, flags="--workers 2 --threads 1")
@@ -68,10 +74,38 @@ ONE_CORE_PEERS = [Contender(name, 1, script, form) for name, script, form in SOL
 TWO_CORE_PEERS = [Contender(name, 2, script, form) for name, script, form in SOLO_PEERS] + DDP_PEERS
 CONTENDERS = [ONE_WORKER, *ONE_CORE_PEERS, DEFAULTS, TWO_WORKERS, SPREAD_ALL, *TWO_CORE_PEERS]
 
+CONVOLUTION_FORMS = {
+    "torch": ("PyTorch", "peer_torch.py", ""),
+    "torch-first": ("PyTorch, channels first", "peer_torch.py", "channels-first"),
+    "torch-compile": ("PyTorch, compiled", "peer_torch.py", "compile"),
+    "ddp": (DDP.name, "peer_ddp.py", ""),
+    "jax-steps": ("JAX, a call per step", "peer_jax.py", "steps"),
+    "jax-steps-reshape": (
+        "JAX, a call per step, pooling by reshape",
+        "peer_jax.py",
+        "steps reshape",
+    ),
+    "jax-scan": ("JAX, a scan per epoch", "peer_jax.py", "scan"),
+    "jax-scan-reshape": (
+        "JAX, a scan per epoch, pooling by reshape",
+        "peer_jax.py",
+        "scan reshape",
+    ),
+}
+CONVOLUTION_PEERS = {
+    key: Contender(name, 2, script, form) for key, (name, script, form) in CONVOLUTION_FORMS.items()
+} | {
+    f"{key}-bfloat16": Contender(f"{name}, bfloat16", 2, script, f"{form} bfloat16")
+    for key, (name, script, form) in CONVOLUTION_FORMS.items()
+}
 
-def measure(contender: Contender, recipe: Path, data: Path, binary: Path) -> Result:
+
+def measure(
+    contender: Contender, recipe: Path, data: Path, binary: Path, limit_seconds: float | None = None
+) -> Result:
     """Trains once, and returns the median time of an epoch and the final accuracy."""
-    events = [json.loads(line) for line in _run(contender, recipe, data, binary).splitlines()]
+    lines = _run(contender, recipe, data, binary, limit_seconds).splitlines()
+    events = [json.loads(line) for line in lines]
     epochs = [event for event in events if event["event"] == "epoch"]
     expected = list(range(1, read_workload(recipe).epochs + 1))
     if (reported := [event["epoch"] for event in epochs]) != expected:
@@ -83,7 +117,9 @@ def measure(contender: Contender, recipe: Path, data: Path, binary: Path) -> Res
     return Result(seconds, epochs[-1]["test_accuracy"])
 
 
-def _run(contender: Contender, recipe: Path, data: Path, binary: Path) -> str:
+def _run(
+    contender: Contender, recipe: Path, data: Path, binary: Path, limit_seconds: float | None
+) -> str:
     cores = sorted(os.sched_getaffinity(0))[: contender.cores]
     environment = dict(os.environ)
     # A new folder each time, or Lockstep would find the job finished.
@@ -95,18 +131,27 @@ def _run(contender: Contender, recipe: Path, data: Path, binary: Path) -> str:
             command = [sys.executable, str(BENCH / contender.script), str(recipe), str(data)]
             command += contender.flags.split()
             environment |= PEER_MALLOC | dict.fromkeys(PEER_THREAD_VARIABLES, str(len(cores)))
-        process = subprocess.run(
+        with subprocess.Popen(
             command,
             cwd=BENCH.parent,
             env=environment,
-            capture_output=True,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
             text=True,
-            check=False,
+            process_group=0,
             # Every thread and child process inherits the pinning.
             preexec_fn=lambda: os.sched_setaffinity(0, cores),
-        )
+        ) as process:
+            try:
+                output, errors = process.communicate(timeout=limit_seconds)
+            except subprocess.TimeoutExpired:
+                raise TooSlowError(f"stopped after {limit_seconds} s") from None
+            finally:
+                # Ranks or compilers that outlived it would slow the next contender.
+                with suppress(ProcessLookupError):
+                    os.killpg(process.pid, signal.SIGKILL)
     if process.returncode:
         raise ContenderError(
-            f"`{shlex.join(command)}` exited with status {process.returncode}:\n{process.stderr}"
+            f"`{shlex.join(command)}` exited with status {process.returncode}:\n{errors}"
         )
-    return process.stdout
+    return output

@@ -57,7 +57,7 @@ def tables(results: Results, workloads: list[str]) -> str:
             [contender.name, str(contender.cores), *(cell(result[name]) for name in workloads)]
             for contender, result in results.items()
         ]
-        return _table(title, ["Contender", "Cores", *workloads], rows)
+        return table(title, ["Contender", "Cores", *workloads], rows)
 
     def ratio(contender: Contender, rivals: list[Contender], workload: str) -> str:
         fastest = min(results[rival][workload].epoch_seconds for rival in rivals)
@@ -72,11 +72,11 @@ def tables(results: Results, workloads: list[str]) -> str:
         [
             by_contender("Seconds per epoch", lambda result: f"{result.epoch_seconds:.3f}"),
             by_contender("Final test accuracy", lambda result: f"{result.accuracy:.2%}"),
-            _table("Times faster", ["Contender", "Against", *workloads], ratios),
+            table("Times faster", ["Contender", "Against", *workloads], ratios),
         ]
     )
 
 
-def _table(title: str, header: list[str], rows: list[list[str]]) -> str:
+def table(title: str, header: list[str], rows: list[list[str]]) -> str:
     lines = [f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows]]
     return "\n".join([f"### {title}", "", *lines])
