@@ -34,24 +34,37 @@ def on_core(index: int) -> tuple[str, ...]:
     return "taskset", "--cpu-list", str(sorted(os.sched_getaffinity(0))[index])
 
 
-def lockstep(link: Link, recipe: str, workers: int, epochs: int) -> tuple[list[float], float]:
+def lockstep_over_links(
+    link: Link, job: list[str], workers: int, binary: Path = BINARY
+) -> tuple[list[float], float]:
+    """The seconds of each epoch, and the accuracy. Each worker has a host and a core of its own."""
     with tempfile.TemporaryDirectory() as state, network([link] * (1 + workers)) as hosts:
-        job = [recipe, "--set", f"epochs={epochs}", "--min-workers", str(workers)]
-        cluster = Cluster(hosts, BINARY, Path(state), job)
+        cluster = Cluster(hosts, binary, Path(state), [*job, "--min-workers", str(workers)])
         for index, host in enumerate(hosts.hosts[1:]):
             cluster.add_worker(host, f"worker-{index}", on_core(index))
         status, seconds = cluster.finish()
     return seconds, status["test_accuracy"]
 
 
-def ddp(link: Link, epochs: int, *options: str) -> tuple[list[float], float]:
-    script = [sys.executable, str(BENCH / "peer_recipe.py")]
-    script += [str(BENCH.parent / "recipes/accurate.toml"), str(MNIST), str(epochs), *options]
+def ddp_over_links(
+    link: Link, script: str, arguments: list[str], epochs: int
+) -> tuple[list[float], float]:
+    """The same for two ranks that run this script."""
+    command = [sys.executable, str(BENCH / script), *arguments]
     with network([link] * 2) as hosts:
-        events = run_ddp(hosts, [[*on_core(rank), *script] for rank in range(2)])
+        events = run_ddp(hosts, [[*on_core(rank), *command] for rank in range(2)])
     if len(events) != epochs:
         sys.exit(f"error: DDP reported {len(events)} epochs, not {epochs}")
     return [event["train_seconds"] for event in events], events[-1]["test_accuracy"]
+
+
+def lockstep(link: Link, recipe: str, workers: int, epochs: int) -> tuple[list[float], float]:
+    return lockstep_over_links(link, [recipe, "--set", f"epochs={epochs}"], workers)
+
+
+def ddp(link: Link, epochs: int, *options: str) -> tuple[list[float], float]:
+    arguments = [str(BENCH.parent / "recipes/accurate.toml"), str(MNIST), str(epochs), *options]
+    return ddp_over_links(link, "peer_recipe.py", arguments, epochs)
 
 
 def main() -> None:
