@@ -2,6 +2,10 @@
 
 pub const PARAMETERS: usize = 100_000_000;
 pub const HIDDEN_LAYERS: usize = 64;
+/// The entries of `layers`, with those that have no parameters.
+pub const LAYERS: usize = 5 * HIDDEN_LAYERS;
+/// The outputs of all the layers for one sample.
+pub const SAMPLE_ACTIVATIONS: usize = 1 << 26;
 pub const LAYER_WIDTH: usize = 65_536;
 pub const SHARDS: u32 = 1024;
 pub const EPOCHS: u64 = 1_000_000;

@@ -7,7 +7,7 @@ use lockstep_common::{
 };
 use lockstep_formats::{Source, Split};
 
-const GOLDEN: [(&str, &str); 10] = [
+const GOLDEN: [(&str, &str); 15] = [
     (
         "steps=7 hidden=[40] optimizer=adamw sync_every=4 sync_warmup=2 stretch=0.2 slant=0.2",
         "23d6aa0b8142a1d8",
@@ -31,6 +31,29 @@ const GOLDEN: [(&str, &str); 10] = [
     (
         "steps=9 hidden=[30] output=sigmoid loss=squared_error targets=[0.01,0.99] biases=false init=normal",
         "e9c5624a1a752ce6",
+    ),
+    (
+        "steps=3 batch_size=70 shards=4 optimizer=adamw weight_decay=0.1 layers=['conv(16,5,2)',\
+         'max_pool(2)','batch_norm','relu','conv(32,3)','max_pool(2)','batch_norm','relu',\
+         'dense(30)','batch_norm','relu']",
+        "1ca8b70a7747f410",
+    ),
+    (
+        "steps=2 batch_size=19 shards=2 momentum=0.9 shift=2 mirror=true edges=reflect layers=[\
+         'conv(7,(3,5),(3,4),1)','tanh','batch_norm','dropout(0.2)','conv(37,2,padding=1)','relu',\
+         'conv(120,3,3)','sigmoid','max_pool(3,1,1)','global_max_pool']",
+        "027128414ae8e22a",
+    ),
+    (
+        "steps=5 batch_size=9 shards=2 sync_every=3 optimizer=adam \
+         layers=['max_pool(4)','conv(6,3)','batch_norm','relu','max_pool(2)']",
+        "7e13d76dde744e34",
+    ),
+    ("steps=3 batch_size=5 shards=4 layers=['dense(20)','batch_norm','tanh','dense(9)']", "ae469ae06edad74f"),
+    // The same network as `hidden=[70,50] activation=tanh` above, and so the same bits.
+    (
+        "steps=3 layers=['dense(70)','tanh','dense(50)','tanh'] pixel_range=[0,255]",
+        "a8d40f03f9363511",
     ),
 ];
 

@@ -90,7 +90,7 @@ impl Draws {
 }
 
 impl From<device::Update> for Update {
-    fn from(device::Update { rule, per_sample, decay, shrink, rate }: device::Update) -> Self {
+    fn from(device::Update { rule, per_sample, decay, shrink, rate, .. }: device::Update) -> Self {
         let sgd = Self { per_sample, decay, shrink, rate, ..Self::default() };
         match rule {
             Rule::Sgd => sgd,

@@ -1,6 +1,8 @@
 //! From samples to a network's inputs, and the random numbers for their dropout.
 
 use anyhow::Result;
+use lockstep_common::device::Declined;
+use lockstep_common::recipe::Edges;
 use lockstep_common::{Plan, Purpose};
 
 use crate::arguments::{Address, Draw, Draws, Inputs, Matrix, Sample, item};
@@ -98,6 +100,11 @@ impl InputMaker {
 fn with_distortion(plain: Inputs, arena: &mut Arena, plan: &Plan, rows: usize) -> Result<Inputs> {
     let Some(distorter) = plan.distorter() else { return Ok(plain) };
     let (amounts, shape) = (distorter.amounts, plan.shape);
+    if amounts.mirror || amounts.edges != Edges::Blank {
+        return Err(
+            Declined("a GPU neither mirrors images nor reflects their edges".to_owned()).into()
+        );
+    }
     let (by_row, by_column) = (distorter.row_weights, distorter.column_weights);
     Ok(Inputs {
         // Two for each point of noise, and six for the affine part.

@@ -1,7 +1,7 @@
 //! A network's layers on the device, and the launches that take a batch through them.
 
 use anyhow::Result;
-use lockstep_common::device::{Dropout, Packing};
+use lockstep_common::device::{Declined, Dropout, Packing};
 use lockstep_common::recipe::{self, Activation, Output};
 use lockstep_common::{Layer, Line, Plan};
 
@@ -73,7 +73,7 @@ impl Passes {
         for layer in plan.network.layers() {
             match (layer, layers.last_mut()) {
                 (Layer::Dense(dense), _) => {
-                    let Packing { inputs, outputs, .. } = dense.packing;
+                    let Packing { inputs, outputs, .. } = *dense.packing();
                     layers.push(DenseLayer {
                         weights: Matrix::new(item::<Line>(state, places.len()), inputs, outputs),
                         outputs: arena.matrix(rows.max(evaluation_rows), outputs)?,
@@ -81,9 +81,9 @@ impl Passes {
                         after: InPlace::default(),
                         dropout_word: None,
                     });
-                    add_places(&dense.packing, &mut places);
+                    add_places(dense.packing(), &mut places);
                 }
-                (Layer::Activation(layer), Some(DenseLayer { after, .. })) => {
+                (Layer::Activation(layer), Some(DenseLayer { after, dropout_word: None, .. })) => {
                     after.kept_share = layer.kept_share;
                     after.activation = match layer.function {
                         Activation::Relu => 1,
@@ -98,8 +98,10 @@ impl Passes {
                     let draws = (dense.outputs.columns as usize).next_multiple_of(Dropout::DRAWS);
                     dropout_words += draws / 2;
                 }
-                (Layer::Activation(_) | Layer::Dropout(_), None) => {
-                    unreachable!("a network begins with a dense layer")
+                _ => {
+                    return Err(
+                        Declined("a GPU trains only multilayer perceptrons".to_owned()).into()
+                    );
                 }
             }
         }

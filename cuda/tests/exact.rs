@@ -158,3 +158,28 @@ fn a_job_that_does_not_fit_is_declined_and_leaves_the_device_as_it_was() {
     assert!(gpu.open(&huge, &[]).err().unwrap().is::<Declined>());
     check(&gpu, &job("steps=1", 10), "afterwards");
 }
+
+#[test]
+#[ignore = "needs a GPU"]
+fn what_the_kernels_cannot_compute_is_declined() {
+    let gpu = gpu();
+    for settings in [
+        "layers=['conv(2,2)']",
+        "layers=['dense(4)','batch_norm','relu']",
+        "layers=['dropout(0.1)','dense(4)','relu']",
+        "layers=['dense(4)','dropout(0.1)','tanh']",
+        "layers=['dense(4)','dense(4)']",
+        "mirror=true",
+        "shift=1 edges=reflect",
+    ] {
+        assert!(
+            gpu.open(&job(settings, 10).plan, &[]).err().unwrap().is::<Declined>(),
+            "{settings}"
+        );
+    }
+    check(
+        &gpu,
+        &job("steps=2 layers=['dense(5)','tanh','dropout(0.2)','dense(4)','relu']", 10),
+        "mixed",
+    );
+}

@@ -1,6 +1,8 @@
 //! Others' weights become the network that they were, or are refused.
 
 use anyhow::Result;
+use itertools::Itertools;
+use lockstep_common::recipe::{Activation, LayerSpec};
 use lockstep_common::{Functions, Model, Network, Purpose, Random, Recipe, Shape};
 use lockstep_formats::export;
 use ndarray::{ArrayD, Axis};
@@ -18,18 +20,19 @@ enum Layout {
 }
 use Layout::{Keras, Rows, Torch};
 
-fn functions() -> Functions {
-    Functions::of(&Recipe::parse("", &[]).unwrap())
-}
-
 /// Each parameter has a value of its own.
 fn model(widths: &[usize]) -> Model {
-    let network = Network::new(widths, functions()).unwrap();
+    let layers = LayerSpec::perceptron(&widths[1..widths.len() - 1], Activation::Relu, 0.0);
+    model_of(Shape::grey(1, widths[0]), &layers, widths[widths.len() - 1])
+}
+
+fn model_of(shape: Shape, layers: &[LayerSpec], classes: usize) -> Model {
+    let network = Network::new(shape, layers, classes, Functions::of(&Recipe::default())).unwrap();
     Model {
         parameters: (1..=network.parameters()).map(|value| value as f32).collect(),
         network,
-        shape: Shape::grey(1, widths[0]),
-        classes: (0..widths[widths.len() - 1]).map(|class| class.to_string()).collect(),
+        shape,
+        classes: (0..classes).map(|class| class.to_string()).collect(),
         centred_digits: false,
     }
 }
@@ -63,8 +66,8 @@ fn import(names: &str, widths: &[usize], layout: Layout, shape: Option<Shape>) -
     let file = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&file, safetensors::serialize(views, None).unwrap()).unwrap();
 
-    let found = lockstep_formats::import(file.path(), functions(), shape)?;
-    assert_eq!(found.network.widths(), widths, "{names:?} {layout:?}");
+    let found = lockstep_formats::import(file.path(), &Recipe::default(), shape)?;
+    assert_eq!(found.network.to_string(), widths.iter().join("-"), "{names:?} {layout:?}");
     assert!(found.parameters == expected, "{names:?} {widths:?} {layout:?}");
     Ok(())
 }
@@ -83,7 +86,7 @@ fn any_export_imports_as_the_same_model() {
     for (index, widths) in (0..300).map(random_widths).chain(chosen).enumerate() {
         let (model, path) = (model(&widths), folder.path().join(format!("{index}.npz")));
         std::fs::write(&path, export(&model, &path).unwrap()).unwrap();
-        let found = lockstep_formats::import(&path, functions(), Some(model.shape)).unwrap();
+        let found = lockstep_formats::import(&path, &Recipe::default(), Some(model.shape)).unwrap();
         assert!(found == model, "{widths:?}");
     }
 }
@@ -175,5 +178,61 @@ fn a_model_that_lacks_parameters_is_not_exported() {
     for name in ["model.onnx", "model.npz"] {
         let error = export(&model, name.as_ref()).unwrap_err().to_string();
         assert!(error.contains("its layers have 23 parameters, but it has 5"), "{name}: {error}");
+    }
+}
+
+const LAYERS: &str = "layers=['conv(2, 3, padding=1)', 'batch_norm', 'relu', 'conv(2, 3, padding=1)', \
+    'batch_norm', 'max_pool(2)', 'dropout(0.5)', 'dense(3)', 'dense(3)']";
+
+/// Saves a network of [`LAYERS`] with these names for its modules, and imports it with `layers`.
+fn import_modules(names: &str, layers: &str, shape: Option<Shape>) -> Result<()> {
+    let mut specs = Recipe::parse("", &[LAYERS.to_owned()]).unwrap().layers;
+    specs.retain(|spec| !matches!(spec, LayerSpec::Dropout(_)));
+    let model = model_of(Shape { height: 4, width: 6, channels: 3 }, &specs, 3);
+    let (names, tensors) = (names.split(' ').collect_vec(), model.tensors());
+    let renamed = tensors.iter().map(|(name, array)| {
+        let [_, number, tensor] = name.split('.').collect_array().unwrap();
+        let bytes = bytemuck::cast_slice(array.as_slice().unwrap());
+        let view = TensorView::new(Dtype::F32, array.shape().to_vec(), bytes).unwrap();
+        (format!("{}.{tensor}", names[number.parse::<usize>().unwrap()]), view)
+    });
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(file.path(), safetensors::serialize(renamed, None).unwrap()).unwrap();
+    let recipe = Recipe::parse("", &[layers.to_owned()]).unwrap();
+    assert_eq!(lockstep_formats::import(file.path(), &recipe, shape)?, model, "{names:?}");
+    Ok(())
+}
+
+#[test]
+fn a_state_dict_is_read_by_its_layers_or_the_cause_is_named() {
+    let (shape, numbered) = (Some(Shape { height: 4, width: 6, channels: 3 }), "0 1 3 4 8 9 10");
+    for names in [
+        numbered,
+        "layers.0 layers.1 layers.2 layers.3 layers.4 layers.5 layers.6",
+        "conv1 bn1 conv2 bn2 fc1 fc2 out",
+        "features.0 features.1 features.3 features.4 classifier.1 classifier.9 classifier.10",
+    ] {
+        import_modules(names, LAYERS, shape).unwrap();
+    }
+    for (names, layers, shape, cause) in [
+        ("a left b right c d1 d2", LAYERS, shape, "any of \"left\" [2], \"right\" [2]"),
+        (numbered, LAYERS, None, "--shape"),
+        (numbered, "seed=0", shape, "--set layers="),
+        (
+            numbered,
+            LAYERS,
+            Some(Shape::grey(4, 6)),
+            "layer 1, conv(2, 3, padding=1): its weights are [2, 1, 3, 3]",
+        ),
+        (
+            numbered,
+            &LAYERS.replace("'batch_norm', 'relu'", "'relu'"),
+            shape,
+            "no place for \"4\" [2]",
+        ),
+        (numbered, &LAYERS.replace("']", "', 'dense(3)']"), shape, "which `layers` must leave out"),
+    ] {
+        let error = format!("{:#}", import_modules(names, layers, shape).unwrap_err());
+        assert!(error.contains(cause), "{error}");
     }
 }

@@ -13,7 +13,7 @@ const MIB: u64 = 1 << 20;
 
 fn model(shape: Shape) -> Model {
     let functions = Functions::of(&Recipe::parse("", &[]).unwrap());
-    let network = Network::new(&[shape.pixels(), 1], functions).unwrap();
+    let network = Network::new(shape, &[], 1, functions).unwrap();
     let centred_digits = shape == Shape::MNIST;
     Model { network, shape, classes: Vec::new(), centred_digits, parameters: Vec::new() }
 }

@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, bail, ensure};
 use itertools::Itertools;
-use lockstep_common::limits;
+use lockstep_common::{limits, recipe::ALTERNATIVES};
 
 /// The share of the training set by which a sweep is ranked, if the recipe holds out none.
 pub const DEFAULT_VALIDATION: f64 = 0.1;
@@ -17,10 +17,13 @@ pub fn points(axes: &[String], fixed: &[String]) -> Result<Vec<Vec<String>>> {
         if let "data" | "validation" = key {
             bail!("`{key}` cannot be swept, since jobs must be ranked on the same footing");
         }
-        // `epochs` and `steps` replace each other, so they count as one key.
-        let is_length = |key| matches!(key, "epochs" | "steps");
+        // Keys that replace each other count as one.
+        let is_same = |other| {
+            other == key
+                || ALTERNATIVES.iter().any(|pair| *pair == [key, other] || *pair == [other, key])
+        };
         let mut taken = fixed.iter().chain(&axes[..index]).filter_map(|text| split_setting(text));
-        let clash = taken.find(|&(other, _)| other == key || is_length(other) && is_length(key));
+        let clash = taken.find(|&(other, _)| is_same(other));
         ensure!(clash.is_none(), "`{key}` is given twice, by --set or --sweep");
         let values = split_values(values);
         ensure!(!values.contains(&""), "--sweep {axis} has an empty value");

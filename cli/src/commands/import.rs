@@ -4,12 +4,12 @@ use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 use clap::Args;
-use lockstep_common::{Functions, Recipe, Shape};
+use lockstep_common::{Recipe, Shape};
 
 use crate::output::files::{Content, Force, Outputs};
 use crate::output::terminal;
 
-const IMPORT_KEYS: [&str; 3] = ["activation", "output", "pixel_range"];
+const IMPORT_KEYS: [&str; 4] = ["layers", "activation", "output", "pixel_range"];
 
 /// Make a model of weights that PyTorch or NumPy code has saved
 #[derive(Args)]
@@ -24,11 +24,11 @@ pub struct Import {
     #[arg(long, value_name = "MODEL")]
     out: PathBuf,
 
-    /// What the file does not say: activation (relu), output (softmax) or pixel_range ([0, 1])
+    /// What the file does not say: layers, or else activation (relu); output (softmax) or pixel_range ([0, 1])
     #[arg(long, value_name = "KEY=VALUE")]
     set: Vec<String>,
 
-    /// The images' size, unless they are grey squares
+    /// The images' size. Without `layers`, grey squares need none
     #[arg(long, value_name = "HxW[x3]")]
     shape: Option<Shape>,
 
@@ -38,17 +38,23 @@ pub struct Import {
 
 impl Import {
     pub fn run(self) -> Result<()> {
-        let functions = Functions::of(&Recipe::parse("", &self.set)?);
+        let recipe = Recipe::parse("", &self.set)?;
         for (key, _) in self.set.iter().filter_map(|setting| setting.split_once('=')) {
             let (is_known, known) = (IMPORT_KEYS.contains(&key.trim()), IMPORT_KEYS.join(", "));
             ensure!(is_known, "`{key}` is no part of a model; there are {known}");
         }
         let outputs = Outputs::new(self.force.force, [&self.weights]);
         outputs.check(&self.out, Content::StartsWith(b""))?;
-        let model = lockstep_formats::import(&self.weights, functions, self.shape)?;
+        let model = lockstep_formats::import(&self.weights, &recipe, self.shape)?;
         outputs.write(&self.out, &model.encode()?)?;
-        let widths = terminal::widths(&model.network);
-        let functions = serde_json::to_string(&functions)?;
-        terminal::print(&format!("wrote {}: {widths} with {functions}", self.out.display()))
+        let mut functions = serde_json::json!(model.network.functions);
+        if recipe.layers.is_empty() {
+            functions["activation"] = serde_json::json!(recipe.activation);
+        }
+        terminal::print(&format!(
+            "wrote {}: {} with {functions}",
+            self.out.display(),
+            model.network
+        ))
     }
 }

@@ -9,6 +9,7 @@ mod eval;
 mod export;
 mod fetch;
 mod import;
+mod layers;
 mod predict;
 mod recipes;
 mod scale;
@@ -82,6 +83,7 @@ enum Command {
     #[command(subcommand)]
     Data(data::Data),
     Recipes(recipes::Recipes),
+    Layers(layers::Layers),
     Token(token::Token),
     Completions(completions::Completions),
 }
@@ -127,6 +129,7 @@ impl Command {
             Self::Export(export) => export.run().await,
             Self::Data(data) => data.run(),
             Self::Recipes(recipes) => recipes.run(),
+            Self::Layers(layers) => layers.run().await,
             Self::Token(token) => token.run(),
             Self::Completions(completions) => completions.run(Lockstep::command()),
         }?;

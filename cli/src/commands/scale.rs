@@ -83,7 +83,7 @@ impl Scale {
             outputs.check(&out.join(name), content)?;
         }
 
-        let (steps, network) = (job.plan.steps(), terminal::widths(&job.plan.network));
+        let (steps, network) = (job.plan.steps(), job.plan.network.to_string());
         terminal::note(&format!(
             "timing {steps} step(s) of {} ({network}), with {} thread(s) a worker",
             whole.name, self.threads
@@ -195,6 +195,6 @@ impl Scale {
 
 fn default_steps(plan: &Plan) -> u64 {
     let samples = plan.most_round_samples() + ROUND_COST_IN_SAMPLES;
-    let rounds = STRETCH_WORK / (samples as u64 * plan.network.parameters() as u64);
+    let rounds = STRETCH_WORK / (samples as u64 * plan.network.multiply_adds());
     plan.steps().min(rounds.clamp(MIN_ROUNDS, MAX_ROUNDS) * plan.round(0).end)
 }

@@ -81,7 +81,7 @@ impl Train {
         self.check_outputs(&out, &tickets, &paths)?;
         let what = match self.sweep.is_sweep() {
             true => format!("(sweep {id}): {} job(s)", tickets.len()),
-            false => format!("(job {id}): {}", terminal::widths(&plan.network)),
+            false => format!("(job {id}): {}", plan.network),
         };
         let cluster = match is_gpu {
             true => format!("{workers} worker(s) on the GPU"),

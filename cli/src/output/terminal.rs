@@ -9,7 +9,6 @@ use clap::ValueEnum;
 use comfy_table::{Table, presets};
 use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
 use itertools::Itertools;
-use lockstep_common::Network;
 use lockstep_jobs::{Epoch, Scores};
 use lockstep_proto::one_line;
 use tracing_subscriber::EnvFilter;
@@ -85,11 +84,6 @@ pub fn table(rows: impl IntoIterator<Item = impl IntoIterator<Item = String>>) -
 
 pub fn percent(share: f64) -> String {
     format!("{:.2}%", 100.0 * share)
-}
-
-/// Such as `784-256-10`.
-pub fn widths(network: &Network) -> String {
-    network.widths().iter().join("-")
 }
 
 pub fn epoch_line(epoch: &Epoch, epochs: u64) -> String {

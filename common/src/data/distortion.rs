@@ -3,6 +3,7 @@
 use std::cell::RefCell;
 
 use fearless_simd::{Select, Simd, SimdBase, SimdFloat, SimdInt, dispatch, f32x16, i32x16};
+use serde::{Deserialize, Serialize};
 
 use super::image::{PixelMap, Shape};
 use crate::kernels::{Kernels, load, store};
@@ -19,6 +20,19 @@ pub struct Distortion {
     pub shift: f64,
     pub elastic_alpha: f64,
     pub elastic_sigma: f64,
+    pub mirror: bool,
+    pub edges: Edges,
+}
+
+/// What a distortion finds beyond an image's edges.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Edges {
+    /// Pixels of 0, as around a digit.
+    #[default]
+    Blank,
+    /// The image's own reflection, which leaves a photograph without black borders.
+    Reflect,
 }
 
 pub struct Distorter {
@@ -63,7 +77,13 @@ impl Distorter {
         };
         let (row_weights, column_weights) = (weights(shape.height), weights(shape.width));
         let distorts = [rotation, scale, stretch, slant, shift, elastic_alpha] != [0.0; 6];
-        distorts.then_some(Self { amounts, shape, map, row_weights, column_weights })
+        (distorts || amounts.mirror).then_some(Self {
+            amounts,
+            shape,
+            map,
+            row_weights,
+            column_weights,
+        })
     }
 
     /// Writes the distorted image as a network's inputs.
@@ -113,6 +133,8 @@ impl Distorter {
         let (sin, cos) = (sin / zoom, cos / zoom);
         let (shift, widening, slant) =
             ([draw(shift), draw(shift)], 1.0 + draw(stretch), draw(slant));
+        let is_mirrored = self.amounts.mirror && draw(1.0) < 0.0;
+        let widening = if is_mirrored { -widening } else { widening };
         // How far the source moves, on both axes, for one pixel to the right and for one down.
         let by_right = [cos / widening, -sin / widening];
         let by_down = [sin + cos * slant, cos - sin * slant];
@@ -133,6 +155,9 @@ impl Distorter {
                     let noise = &scratch.noise[noise_row * row_lines + line];
                     x += load(simd, &noise[0]) * floats(weights)[row];
                     y += load(simd, &noise[1]) * floats(weights)[row];
+                }
+                if self.amounts.edges == Edges::Reflect {
+                    (x, y) = (reflect(simd, x, width), reflect(simd, y, height));
                 }
                 let (x, y) = (clamp(simd, x, width + 1), clamp(simd, y, height + 1));
                 let (left, top) = (x.floor(), y.floor());
@@ -215,6 +240,14 @@ fn clamp<S: Simd>(simd: S, value: f32x16<S>, max: usize) -> f32x16<S> {
     value.simd_lt(max as f32).select(value, f32x16::splat(simd, max as f32))
 }
 
+/// Folds a place in the bordered image back between the first pixel and the last. One that is still
+/// outside after a fold at each end takes the first pixel.
+#[inline(always)]
+fn reflect<S: Simd>(simd: S, place: f32x16<S>, pixels: usize) -> f32x16<S> {
+    let last = f32x16::splat(simd, (pixels - 1) as f32);
+    clamp(simd, last - (last - (place - 1.0).abs()).abs(), pixels - 1) + 1.0
+}
+
 #[inline(always)]
 fn blend<S: Simd>(from: f32x16<S>, to: f32x16<S>, fraction: f32x16<S>) -> f32x16<S> {
     from + (to - from) * fraction
@@ -288,6 +321,35 @@ mod tests {
             -30.0,
             30.0,
         );
+    }
+
+    #[test]
+    fn half_the_images_are_mirrored_and_the_others_stay() {
+        let dots = landings_of(Distortion { mirror: true, ..none() }, (10, 3));
+        let count = |place| dots.iter().filter(|&&dot| dot == place).count();
+        assert!((220..280).contains(&count((-10.0, 3.0))));
+        assert_eq!(count((-10.0, 3.0)) + count((10.0, 3.0)), dots.len());
+    }
+
+    #[test]
+    fn reflected_edges_go_on_with_the_image() {
+        let amounts = Distortion { shift: 9.0, edges: Edges::Reflect, ..none() };
+        let distorter =
+            Distorter::new(amounts, SHAPE, PixelMap { scale: 1.0, offset: 0.0 }).unwrap();
+        let ramp: Vec<u8> = (0..SHAPE.pixels()).map(|index| (100 + index % 45) as u8).collect();
+        for draw in 0..20 {
+            let mut out = vec![Line::ZERO; Line::count(SHAPE.pixels())];
+            let random = Random::new(0, Purpose::Testing, 0, draw);
+            distorter.distort(Kernels::vector(), &ramp, random, &mut out);
+            let shift = 122.0 - floats(&out)[22];
+            for (index, found) in floats(&out)[..SHAPE.pixels()].iter().enumerate() {
+                let source = ((index % 45) as f32 - shift).abs();
+                assert!(
+                    (found - 100.0 - source.min(88.0 - source)).abs() < 1e-3,
+                    "{draw}, {index}"
+                );
+            }
+        }
     }
 
     #[test]

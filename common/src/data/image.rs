@@ -19,7 +19,7 @@ pub struct PixelMap {
 pub struct Shape {
     pub height: usize,
     pub width: usize,
-    /// 1 for grey, 3 for colour.
+    /// 1 for grey, 3 for colour. A map inside a network may have any number.
     pub channels: usize,
 }
 
@@ -40,9 +40,13 @@ impl Shape {
         Self { height, width, channels: 1 }
     }
 
+    pub fn positions(self) -> usize {
+        self.height.saturating_mul(self.width)
+    }
+
     /// The bytes of an image, and so a network's inputs.
     pub fn pixels(self) -> usize {
-        self.height.saturating_mul(self.width).saturating_mul(self.channels)
+        self.positions().saturating_mul(self.channels)
     }
 
     /// Checks that `count` such images are neither empty nor past the limits.

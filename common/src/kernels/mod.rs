@@ -10,5 +10,5 @@ mod transpose;
 
 pub use exp::{exp, ln, sigmoid, tanh};
 pub use masks::{MASK_BITS, map_row};
-pub use multiply::{PANEL_LINES, Product, Sparse, Start};
+pub use multiply::{Layout, PANEL_LINES, Product, Sparse, Start};
 pub use simd::{Kernels, flush, load, prefetch, store};

@@ -44,14 +44,24 @@ pub struct Product<'a> {
 }
 
 /// A matrix of up to 64 columns. If bit `k` of `masks[r]` is clear, its value in row `r` and column
-/// `k` is zero. That value lies at `r * stride + k`, or if transposed at `k * stride + r`.
+/// `k` is zero.
 #[derive(Clone, Copy)]
 pub struct Sparse<'a> {
     pub masks: &'a [u64],
     pub depth: usize,
     pub values: &'a [f32],
-    pub stride: usize,
-    pub is_transposed: bool,
+    pub layout: Layout<'a>,
+}
+
+/// Where the value in row `r` and column `k` lies.
+#[derive(Clone, Copy)]
+pub enum Layout<'a> {
+    /// At `r * stride + k`.
+    Rows { stride: usize },
+    /// At `k * stride + r`.
+    Columns { stride: usize },
+    /// At `rows[r] + columns[k]`. This reads a convolution's overlapping patches where they lie.
+    Offsets { rows: &'a [u32], columns: &'a [u32] },
 }
 
 /// The value from which each chain of multiply-adds starts.
@@ -127,32 +137,49 @@ fn walk<S: Simd, const WIDTH: usize, const ROWS: usize>(
     product: &mut Product,
     rows: Range<usize>,
 ) {
-    // Two copies, so that each knows which of its strides is 1.
-    match product.left {
-        Sparse { is_transposed: true, stride, .. } => {
-            walk_strided::<S, WIDTH, ROWS, true>(simd, product, rows, (1, stride))
+    // A copy for each layout, so that each has the simplest addresses. The last argument is the
+    // farthest place of all these rows.
+    let (last_row, last) = (rows.end.saturating_sub(1), product.left.depth.saturating_sub(1));
+    match product.left.layout {
+        Layout::Rows { stride } => {
+            let places = (|row| row * stride, |k| k, last_row * stride + last);
+            walk_places::<S, WIDTH, ROWS, false>(simd, product, rows, places)
         }
-        Sparse { stride, .. } => {
-            walk_strided::<S, WIDTH, ROWS, false>(simd, product, rows, (stride, 1))
+        Layout::Columns { stride } => {
+            let places = (|row| row, |k| k * stride, last_row + last * stride);
+            walk_places::<S, WIDTH, ROWS, true>(simd, product, rows, places)
+        }
+        Layout::Offsets { rows: starts, columns } => {
+            let columns = &columns[..product.left.depth];
+            let farthest = largest(&starts[rows.clone()]) + largest(columns);
+            // SAFETY: `walk_places` asks only for columns below the depth.
+            let column = |k| unsafe { *columns.as_ptr().add(k) } as usize;
+            let places = (|row| starts[row] as usize, column, farthest);
+            walk_places::<S, WIDTH, ROWS, false>(simd, product, rows, places)
         }
     }
 }
 
 #[inline(always)]
+fn largest(offsets: &[u32]) -> usize {
+    offsets.iter().fold(0, |most, &offset| offset.max(most)) as usize
+}
+
+/// The value in a row and a column lies at the sum of their places, which is at most `farthest`.
+#[inline(always)]
 #[allow(clippy::needless_range_loop, reason = "plain indices keep the sums in registers")]
-fn walk_strided<S: Simd, const WIDTH: usize, const ROWS: usize, const TRANSPOSED: bool>(
+fn walk_places<S: Simd, const WIDTH: usize, const ROWS: usize, const TRANSPOSED: bool>(
     simd: S,
     product: &mut Product,
     rows: Range<usize>,
-    (row_stride, column_stride): (usize, usize),
+    (row_place, column_place, farthest): (impl Fn(usize) -> usize, impl Fn(usize) -> usize, usize),
 ) {
     let Product { left, right, right_stride, next_right, start, addends, out_stride, .. } =
         *product;
     let (out, depth_mask) = (&mut *product.out, left.depth_mask());
     if !rows.is_empty() && left.depth > 0 {
-        let last = left.depth - 1;
-        assert!((rows.end - 1) * row_stride + last * column_stride < left.values.len());
-        assert!(last * right_stride + WIDTH <= right.len());
+        assert!(farthest < left.values.len());
+        assert!((left.depth - 1) * right_stride + WIDTH <= right.len());
     }
 
     for (top, masks) in rows.clone().step_by(ROWS).zip(left.masks[rows].as_chunks::<ROWS>().0) {
@@ -175,7 +202,7 @@ fn walk_strided<S: Simd, const WIDTH: usize, const ROWS: usize, const TRANSPOSED
                     // Each row prefetches 4 of the 64 lines that hold the next 16 rows.
                     let next = left.values.as_ptr().wrapping_add(row + Line::FLOATS);
                     let columns = row % Line::FLOATS * 4..;
-                    columns.take(4).for_each(|k| prefetch(next.wrapping_add(k * column_stride)));
+                    columns.take(4).for_each(|k| prefetch(next.wrapping_add(column_place(k))));
                 }
                 if row < MASK_BITS {
                     let next = next_right.as_ptr().wrapping_add(row * right_stride);
@@ -184,16 +211,20 @@ fn walk_strided<S: Simd, const WIDTH: usize, const ROWS: usize, const TRANSPOSED
             }
         }
 
-        let values = left.values.as_ptr().wrapping_add(top * row_stride);
+        let mut starts = [left.values.as_ptr(); ROWS];
+        for row in 0..ROWS {
+            starts[row] = starts[row].wrapping_add(row_place(top + row));
+        }
         let mut mask = union(masks) & depth_mask;
         while mask != 0 {
             let k = mask.trailing_zeros() as usize;
             mask &= mask - 1;
             // SAFETY: `k < depth`, for which the second assertion above has checked the lines.
             let lines = unsafe { &*right.as_ptr().add(k * right_stride).cast::<[Line; WIDTH]>() };
+            let column = column_place(k);
             for row in 0..ROWS {
                 // SAFETY: likewise, by the first assertion, since `top + row < rows.end`.
-                let value = unsafe { *values.add(row * row_stride + k * column_stride) };
+                let value = unsafe { *starts[row].add(column) };
                 let value = f32x16::splat(simd, value);
                 for line in 0..WIDTH {
                     sums[row][line] =
@@ -268,12 +299,18 @@ mod tests {
                 };
                 let transposed: Vec<f32> =
                     (0..64 * rows).map(|index| left[index % rows * 64 + index / rows]).collect();
-                let layouts = [(&left, 64, false), (&transposed, rows, true)];
+                let starts: Vec<u32> = (0..rows as u32).collect();
+                let offsets: Vec<u32> = (0..64).map(|k| k * rows as u32).collect();
+                let layouts = [
+                    ("rows", &left, Layout::Rows { stride: 64 }),
+                    ("columns", &transposed, Layout::Columns { stride: rows }),
+                    ("offsets", &transposed, Layout::Offsets { rows: &starts, columns: &offsets }),
+                ];
                 let cases = Kernels::available().into_iter().flat_map(|k| layouts.map(|l| (k, l)));
-                for (kernels, (values, stride, is_transposed)) in cases {
+                for (kernels, (name, values, layout)) in cases {
                     let mut out = vec![Line([f32::NAN; 16]); rows * (width + 1)];
                     kernels.multiply(Product {
-                        left: Sparse { masks: &masks, depth, values, stride, is_transposed },
+                        left: Sparse { masks: &masks, depth, values, layout },
                         right: &right,
                         right_stride: 9,
                         next_right: &right,
@@ -286,7 +323,7 @@ mod tests {
                     for (row, out) in out.chunks(width + 1).enumerate() {
                         let (inside, outside) = floats(out).split_at(columns);
                         let expected: Vec<f32> = (0..columns).map(|c| expected(row, c)).collect();
-                        let case = format!("{rows}x{depth}x{width}, transposed: {is_transposed}");
+                        let case = format!("{rows}x{depth}x{width}, by {name}");
                         assert_eq!(inside, expected, "{kernels:?} {case}");
                         assert!(outside.iter().all(|value| value.is_nan()));
                     }

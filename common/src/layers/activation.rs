@@ -78,12 +78,13 @@ mod reference {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::layers::block::Form;
 
     #[test]
     fn relu_gives_positive_zeros_and_keeps_nan() {
         let relu = ActivationLayer { function: Activation::Relu, matrix: 0, kept_share: 1.0 };
         for kernels in Kernels::available() {
-            let mut block = Block::new(&[80], 8);
+            let mut block = Block::for_evaluation(&[Form::Flat(80)], 1, 8);
             block.fill(kernels, 8, |_, lines| {
                 lines[4].0[..4].copy_from_slice(&[-1.0, -0.0, 2.0, f32::NAN]);
             });

@@ -4,7 +4,8 @@ use std::ops::Range;
 
 use fearless_simd::{Simd, dispatch, f32x16};
 
-use crate::kernels::{Kernels, MASK_BITS, Sparse, map_row};
+use crate::data::image::Shape;
+use crate::kernels::{Kernels, Layout, MASK_BITS, Sparse, load, map_row, store};
 use crate::random::Random;
 use crate::tensor::{Line, floats};
 
@@ -16,35 +17,102 @@ pub struct Block {
     /// The network's inputs, then the outputs of each layer that does not work in place.
     pub activations: Vec<Matrix>,
     /// The loss's derivative by each of `activations`. The inputs need none, so the first is empty.
+    /// Outside training there are no deltas at all.
     pub deltas: Vec<Matrix>,
-    /// Each sample's random numbers for dropout. Empty outside training, which turns dropout off.
+    /// Each sample's random numbers for dropout.
     pub dropout_streams: Vec<Random>,
-    /// What dropout multiplied each of `activations` by, laid out like that matrix.
-    pub dropout_factors: Vec<Vec<Line>>,
+    /// For each layer, what its forward pass has left for its backward pass.
+    pub saved: Vec<Vec<Line>>,
+    /// For each layer that sums its gradient block by block, this block's sum.
+    pub gradients: Vec<Vec<Line>>,
     pub labels: Vec<u16>,
     pub losses: Vec<f32>,
 }
 
-/// One row per sample, with masks of its non-zeros.
+/// What a matrix holds for each sample.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Form {
+    /// So many values.
+    Flat(usize),
+    /// Position after position, row by row, each with its channels in whole lines.
+    Map(Shape),
+}
+
+/// Where in a block a layer works.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Place {
+    /// Its index in `saved` and `gradients`.
+    pub layer: usize,
+    /// The index of its inputs in `activations` and `deltas`. Its outputs have the next, unless it
+    /// works in place.
+    pub matrix: usize,
+}
+
+/// One row per sample, with masks of its non-zeros if it is flat.
 pub struct Matrix {
     pub rows: usize,
     pub columns: usize,
-    /// Lines from row to row. It is odd, so that the rows spread over all sets of the cache.
+    /// Lines from row to row.
     pub stride: usize,
     pub lines: Vec<Line>,
     /// For each 64 columns, a mask per row. The backward pass turns them into a mask per column.
     pub masks: Vec<[u64; MASK_BITS]>,
 }
 
+impl Form {
+    /// A flat form is one position with a channel for each value.
+    pub fn shape(self) -> Shape {
+        match self {
+            Self::Flat(channels) => Shape { height: 1, width: 1, channels },
+            Self::Map(shape) => shape,
+        }
+    }
+
+    /// The size of one sample.
+    pub fn lines(self) -> usize {
+        self.shape().positions().saturating_mul(Line::count(self.shape().channels))
+    }
+}
+
+/// In PyTorch's order: the channels come first.
+impl std::fmt::Display for Form {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match *self {
+            Self::Flat(values) => write!(f, "{values}"),
+            Self::Map(Shape { height, width, channels }) => {
+                write!(f, "{channels} x {height} x {width}")
+            }
+        }
+    }
+}
+
 impl Block {
-    pub fn new(widths: &[usize], capacity: usize) -> Self {
-        let matrix = |&width| Matrix::new(capacity, width);
+    /// For a network with these matrices and so many layers, and for up to `capacity` samples.
+    pub fn for_evaluation(forms: &[Form], layers: usize, capacity: usize) -> Self {
         Self {
-            activations: widths.iter().map(matrix).collect(),
-            deltas: [Matrix::new(0, 0)].into_iter().chain(widths[1..].iter().map(matrix)).collect(),
-            dropout_factors: vec![Vec::new(); widths.len()],
+            activations: forms.iter().map(|&form| Matrix::new(capacity, form)).collect(),
+            saved: vec![Vec::new(); layers],
+            gradients: vec![Vec::new(); layers],
             ..Self::default()
         }
+    }
+
+    pub fn for_training(forms: &[Form], layers: usize, capacity: usize) -> Self {
+        let deltas = forms[1..].iter().map(|&form| Matrix::new(capacity, form));
+        let deltas = [Matrix::new(0, Form::Flat(0))].into_iter().chain(deltas).collect();
+        Self { deltas, ..Self::for_evaluation(forms, layers, capacity) }
+    }
+
+    pub fn is_training(&self) -> bool {
+        !self.deltas.is_empty()
+    }
+
+    pub fn has_maps(&self) -> bool {
+        self.activations.iter().any(|matrix| matrix.masks.is_empty())
+    }
+
+    pub fn rows(&self) -> usize {
+        self.activations[0].rows
     }
 
     pub fn lines(&self) -> usize {
@@ -58,11 +126,27 @@ impl Block {
     }
 }
 
+/// The matrix at `index`, and the next.
+pub fn pair(matrices: &mut [Matrix], index: usize) -> (&mut Matrix, &mut Matrix) {
+    let (before, after) = matrices.split_at_mut(index + 1);
+    (&mut before[index], &mut after[0])
+}
+
 impl Matrix {
-    fn new(capacity: usize, columns: usize) -> Self {
-        let stride = Line::count(columns) | 1;
-        let masks = vec![[0; MASK_BITS]; columns.div_ceil(MASK_BITS)];
-        Self { rows: 0, columns, stride, lines: vec![Line::ZERO; capacity * stride], masks }
+    pub fn new(capacity: usize, form: Form) -> Self {
+        let (columns, stride, masks) = match form {
+            // An odd stride spreads the rows over all sets of the cache.
+            Form::Flat(columns) => (columns, form.lines() | 1, columns.div_ceil(MASK_BITS)),
+            // Without gaps, the positions of several samples are the rows of one product.
+            Form::Map(_) => (form.lines() * Line::FLOATS, form.lines(), 0),
+        };
+        let (lines, masks) = (vec![Line::ZERO; capacity * stride], vec![[0; MASK_BITS]; masks]);
+        Self { rows: 0, columns, stride, lines, masks }
+    }
+
+    /// The lines of these rows.
+    pub fn rows_mut(&mut self, rows: Range<usize>) -> &mut [Line] {
+        &mut self.lines[rows.start * self.stride..rows.end * self.stride]
     }
 
     pub fn row(&self, row: usize) -> &[Line] {
@@ -78,10 +162,34 @@ impl Matrix {
         }
     }
 
+    /// Takes its rows from lines that have no gaps between rows, and records the masks.
+    pub fn copy_rows(&mut self, kernels: Kernels, source: &[Line]) {
+        let (width, masks) = (Line::count(self.columns), &mut self.masks[..]);
+        self.rows = source.len() / width;
+        let rows = self.lines.chunks_mut(self.stride).zip(source.chunks(width)).enumerate();
+        dispatch!(kernels.0, simd => for (row, (lines, source)) in rows {
+            map_row(simd, &mut lines[..width], 0, masks, row, #[inline(always)] |index, _| {
+                load(simd, &source[index])
+            });
+        });
+    }
+
+    pub fn record_masks(&mut self, kernels: Kernels) {
+        if !self.masks.is_empty() {
+            self.write_rows(kernels, |_, _| {});
+        }
+    }
+
     /// Replaces each line with `f(its index in self.lines, line)`, and records the masks.
     #[inline(always)]
     pub fn map<S: Simd>(&mut self, simd: S, f: impl Fn(usize, f32x16<S>) -> f32x16<S> + Copy) {
         let (stride, width, masks) = (self.stride, Line::count(self.columns), &mut self.masks[..]);
+        if masks.is_empty() {
+            for (index, line) in self.lines[..self.rows * stride].iter_mut().enumerate() {
+                *line = store(f(index, load(simd, line)));
+            }
+            return;
+        }
         for (row, lines) in self.lines.chunks_mut(stride).take(self.rows).enumerate() {
             map_row(simd, &mut lines[..width], row * stride, masks, row, f);
         }
@@ -93,8 +201,7 @@ impl Matrix {
             masks: &self.masks[first / MASK_BITS][..self.rows],
             depth: MASK_BITS.min(self.columns - first),
             values: &floats(&self.lines)[first..],
-            stride: self.stride * Line::FLOATS,
-            is_transposed: false,
+            layout: Layout::Rows { stride: self.stride * Line::FLOATS },
         }
     }
 
@@ -104,8 +211,7 @@ impl Matrix {
             values: &floats(&self.lines)[columns.start..],
             masks: &self.masks.as_flattened()[columns],
             depth: self.rows,
-            stride: self.stride * Line::FLOATS,
-            is_transposed: true,
+            layout: Layout::Columns { stride: self.stride * Line::FLOATS },
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use fearless_simd::dispatch;
 
-use super::block::{Block, Matrix};
+use super::block::{Block, Form, Matrix, Place};
 use crate::kernels::{Kernels, load};
 use crate::tensor::{Line, floats_mut};
 
@@ -10,8 +10,8 @@ use crate::tensor::{Line, floats_mut};
 pub struct Dropout {
     /// The share of units that it drops.
     pub(crate) rate: f64,
-    /// The index, in a block's `activations` and `deltas`, of the matrix that it changes.
-    pub(crate) matrix: usize,
+    pub(crate) place: Place,
+    pub(crate) form: Form,
 }
 
 impl Dropout {
@@ -29,11 +29,11 @@ impl Dropout {
     }
 
     pub(super) fn forward(&self, kernels: Kernels, block: &mut Block) {
-        if block.dropout_streams.is_empty() {
+        if !block.is_training() {
             return;
         }
-        let values = &mut block.activations[self.matrix];
-        let factors = &mut block.dropout_factors[self.matrix];
+        let values = &mut block.activations[self.place.matrix];
+        let factors = &mut block.saved[self.place.layer];
         factors.resize(values.lines.len(), Line::ZERO);
         let (threshold, scale) = (self.threshold(), self.scale());
         let mut draws = [0; Self::DRAWS];
@@ -49,7 +49,7 @@ impl Dropout {
     }
 
     pub(super) fn backward(&self, kernels: Kernels, block: &mut Block) {
-        multiply(kernels, &mut block.deltas[self.matrix], &block.dropout_factors[self.matrix]);
+        multiply(kernels, &mut block.deltas[self.place.matrix], &block.saved[self.place.layer]);
     }
 }
 
@@ -73,9 +73,13 @@ mod reference {
         ) -> (Values, Backward<'static>) {
             let mut factors = Values::zeros(inputs.dim());
             for (mut row, random) in factors.rows_mut().into_iter().zip(streams) {
-                let mut draws = vec![0; row.len().next_multiple_of(Self::DRAWS)];
+                let mut draws =
+                    vec![0; (self.form.lines() * Line::FLOATS).next_multiple_of(Self::DRAWS)];
                 random.fill(&mut draws);
-                for (factor, draw) in row.iter_mut().zip(draws) {
+                let positions = self.form.shape().positions();
+                let pitch = self.form.lines() / positions * Line::FLOATS;
+                for (index, factor) in row.iter_mut().enumerate() {
+                    let draw = draws[index % positions * pitch + index / positions];
                     let is_kept = f64::from(draw) >= (self.rate * 65_536.0).floor();
                     *factor = f64::from(is_kept) / (1.0 - self.rate);
                 }

@@ -3,6 +3,9 @@
 //! There are two orders. The *plain* order is the model file's: the weights as (outputs, inputs),
 //! then the biases. The *packed* order is the kernels': the outputs are cut into panels, each with
 //! one row of whole lines per input, then the row of biases. Padding is zero and stays zero.
+//!
+//! A convolution's inputs are a patch: channel by channel in the plain order, and position by
+//! position in the packed one. Batch normalization has one input, and then its running statistics.
 
 use std::ops::Range;
 
@@ -16,6 +19,10 @@ const TILE_ROWS: usize = 256;
 pub struct Packing {
     pub inputs: usize,
     pub outputs: usize,
+    /// The positions in a convolution's kernel. Other layers have 1.
+    pub taps: usize,
+    /// The rows after the biases.
+    pub statistics: usize,
     pub panels: Vec<Panel>,
 }
 
@@ -30,14 +37,22 @@ pub struct Panel {
     pub width: usize,
 }
 
-/// Some rows of a panel's weights, or its biases: the unit of work for gradients and updates.
+/// Some rows of a panel's weights, its biases or its statistics: the unit of work for gradients and updates.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Tile {
     /// An index into the network's layers.
     pub layer: usize,
     pub panel: Panel,
     pub rows: Range<usize>,
-    pub is_biases: bool,
+    pub role: Role,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Role {
+    Weights,
+    Biases,
+    /// Running means of what the samples give. They bypass the optimizer.
+    Statistics,
 }
 
 impl Packing {
@@ -49,36 +64,55 @@ impl Packing {
             let (column, end) = (lines * index / count, lines * (index + 1) / count);
             Panel { offset: offset + column * (inputs + 1), column, width: end - column }
         };
-        Self { inputs, outputs, panels: (0..count).map(panel).collect() }
+        Self { inputs, outputs, taps: 1, statistics: 0, panels: (0..count).map(panel).collect() }
     }
 
+    /// With the statistics.
     pub fn parameters(&self) -> usize {
-        (self.inputs + 1) * self.outputs
+        self.rows() * self.outputs
+    }
+
+    /// The layer's part of a buffer.
+    pub fn lines(&self) -> Range<usize> {
+        let first = self.panels[0].offset;
+        first..first + self.rows() * Line::count(self.outputs)
     }
 
     /// The tiles that make up the layer's part of a buffer, in order.
     pub fn tiles(&self, layer: usize) -> impl Iterator<Item = Tile> {
         let inputs = self.inputs;
         self.panels.iter().flat_map(move |&panel| {
-            let weights =
-                (0..inputs).step_by(TILE_ROWS).map(move |row| row..inputs.min(row + TILE_ROWS));
-            let rows = weights.chain(std::iter::once(inputs..inputs + 1));
-            rows.map(move |rows| Tile { layer, panel, is_biases: rows.start == inputs, rows })
+            let weights = (0..inputs).step_by(TILE_ROWS);
+            let weights = weights.map(move |row| (Role::Weights, row..inputs.min(row + TILE_ROWS)));
+            let rest =
+                [(Role::Biases, inputs..inputs + 1), (Role::Statistics, inputs + 1..self.rows())];
+            let parts = weights.chain(rest).filter(|(_, rows)| !rows.is_empty());
+            parts.map(move |(role, rows)| Tile { layer, panel, rows, role })
         })
     }
 
     /// Calls `visit` with each parameter's plain index in the layer and packed index in the buffer.
     pub fn for_each_index(&self, mut visit: impl FnMut(usize, usize)) {
+        let channels = self.inputs / self.taps;
         for panel in &self.panels {
             let (first, width) = (panel.column * Line::FLOATS, panel.width * Line::FLOATS);
             for output in first..self.outputs.min(first + width) {
                 let top = panel.offset * Line::FLOATS + output - first;
-                for input in 0..self.inputs {
-                    visit(output * self.inputs + input, top + input * width);
+                for tap in 0..self.taps {
+                    for channel in 0..channels {
+                        let (input, row) = (channel * self.taps + tap, tap * channels + channel);
+                        visit(output * self.inputs + input, top + row * width);
+                    }
                 }
-                visit(self.outputs * self.inputs + output, top + self.inputs * width);
+                for row in self.inputs..self.rows() {
+                    visit(row * self.outputs + output, top + row * width);
+                }
             }
         }
+    }
+
+    fn rows(&self) -> usize {
+        self.inputs + 1 + self.statistics
     }
 }
 

@@ -2,9 +2,9 @@
 
 use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use lockstep_files::{self as files, Access};
-use ndarray::ArrayViewD;
+use ndarray::{ArrayView3, ArrayViewD};
 use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};
 use serde::{Deserialize, Serialize};
@@ -12,9 +12,14 @@ use sha2::{Digest, Sha256};
 
 use super::network::{Functions, Network};
 use crate::data::image::Shape;
+use crate::layers::activation::Activation;
+use crate::layers::output::Output;
+use crate::layers::spec::LayerSpec;
 use crate::limits;
 
-const FORMAT_VERSION: u32 = 1;
+/// Format 1 is a multilayer perceptron, whose widths follow from its tensors. Format 2 lists its
+/// layers. A model is written in the first format that can hold it.
+const LATEST_FORMAT: u64 = 2;
 
 /// All metadata is under this one key, because safetensors writes several keys in no fixed order.
 const METADATA_KEY: &str = "lockstep";
@@ -34,9 +39,13 @@ pub struct Model {
 /// What inference needs besides the tensors.
 #[derive(Serialize, Deserialize)]
 struct Metadata {
-    format: u32,
-    #[serde(flatten)]
-    functions: Functions,
+    format: u64,
+    pixel_range: [f32; 2],
+    #[serde(skip_serializing_if = "Option::is_none")]
+    activation: Option<Activation>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    layers: Option<Vec<LayerSpec>>,
+    output: Output,
     image: Shape,
     centred_digits: bool,
     classes: Vec<String>,
@@ -53,7 +62,28 @@ impl Model {
         views.collect()
     }
 
-    /// The first 16 hex digits of the SHA-256 of each layer's weights and biases in turn.
+    /// The weights of the first dense or convolutional layer as pictures of one size: one for each
+    /// unit or filter, with the axes (height, width, channels).
+    pub fn first_weights(&self) -> (Shape, Vec<ArrayView3<'_, f32>>) {
+        let mut tensors = self.tensors().into_iter().map(|(_, tensor)| tensor);
+        let weights = tensors.find(|tensor| tensor.ndim() > 1).expect("the last layer has weights");
+        let stages = self.network.stages().iter().take_while(|stage| stage.multiply_adds == 0);
+        let mut shape = stages.last().map_or(self.shape, |before| before.output.shape());
+        if let [_, _, height, width] = *weights.shape() {
+            shape = Shape { height, width, ..shape };
+        }
+        let Shape { height, width, channels } = shape;
+        let units = weights.to_slice().expect("tensors have no gaps").chunks(shape.pixels());
+        // Only what reads the pixels where they lie has a pixel's channels side by side.
+        let picture = |unit| match self.network.has_maps() {
+            true => ArrayView3::from_shape((channels, height, width), unit)
+                .map(|view| view.permuted_axes([1, 2, 0])),
+            false => ArrayView3::from_shape((height, width, channels), unit),
+        };
+        (shape, units.map(|unit| picture(unit).expect("it has that size")).collect())
+    }
+
+    /// The first 16 hex digits of the SHA-256 of its tensors, one after another.
     pub fn fingerprint(&self) -> String {
         format!("{:.16x}", Sha256::digest(bytemuck::cast_slice::<f32, u8>(&self.parameters)))
     }
@@ -76,9 +106,16 @@ impl Model {
             let bytes = bytemuck::cast_slice(array.to_slice().expect("tensors have no gaps"));
             tensors.push((name, TensorView::new(Dtype::F32, array.shape().to_vec(), bytes)?));
         }
+        let (specs, Functions { pixel_range, output }) =
+            (self.network.specs(), self.network.functions);
+        let perceptron = LayerSpec::as_perceptron(&specs);
+        let activation = perceptron.map(|(_, activation)| activation.unwrap_or(Activation::Relu));
         let metadata = serde_json::to_string(&Metadata {
-            format: FORMAT_VERSION,
-            functions: self.network.functions,
+            format: if activation.is_some() { 1 } else { LATEST_FORMAT },
+            pixel_range,
+            activation,
+            layers: activation.is_none().then_some(specs),
+            output,
             centred_digits: self.centred_digits,
             image: self.shape,
             classes: self.classes.clone(),
@@ -97,17 +134,35 @@ impl Model {
         let metadata = header.metadata().as_ref().and_then(|keys| keys.get(METADATA_KEY));
         let absent = "it has no `lockstep` metadata; `lockstep import` reads others' weights";
         let metadata: serde_json::Value = serde_json::from_str(metadata.context(absent)?)?;
-        let (format, own) = (&metadata["format"], FORMAT_VERSION);
-        ensure!(*format == own, "it has format {format}, and this release reads format {own}");
-        let Metadata { functions, image, centred_digits, classes, .. } =
-            serde_json::from_value(metadata)?;
-        image.check(1)?;
+        let (format, latest) = (&metadata["format"], LATEST_FORMAT);
+        let is_known = format.as_u64().is_some_and(|format| (1..=latest).contains(&format));
+        ensure!(is_known, "it has format {format}, and this release reads formats 1 to {latest}");
+        let Metadata {
+            format,
+            pixel_range,
+            activation,
+            layers,
+            output,
+            image,
+            centred_digits,
+            classes,
+        } = serde_json::from_value(metadata)?;
 
-        let mut widths = vec![image.pixels()];
-        for number in 0..file.len().div_ceil(2) {
-            widths.push(file.tensor(&format!("layers.{number}.bias"))?.shape().iter().product());
-        }
-        let (network, mut parameters) = (Network::new(&widths, functions)?, Vec::new());
+        let specs = match (format, activation, layers) {
+            (1, Some(activation), None) => {
+                let biases = |number| file.tensor(&format!("layers.{number}.bias"));
+                let hidden = 0..(file.len() / 2).saturating_sub(1);
+                let widths = hidden.map(|number| Ok(biases(number)?.shape().iter().product()));
+                LayerSpec::perceptron(&widths.collect::<Result<Vec<_>>>()?, activation, 0.0)
+            }
+            (2, None, Some(layers)) => layers,
+            _ => bail!("its metadata does not say what its layers are"),
+        };
+        let network =
+            Network::new(image, &specs, classes.len(), Functions { pixel_range, output })?;
+        let (expected, found) = (network.parameter_shapes().count(), file.len());
+        ensure!(found == expected, "its layers have {expected} tensors, but it has {found}");
+        let mut parameters = Vec::new();
         for (name, expected) in network.parameter_shapes() {
             let tensor = file.tensor(&name)?;
             let (dtype, shape) = (tensor.dtype(), tensor.shape());
@@ -121,10 +176,9 @@ impl Model {
 
     /// Checks that the fields fit one another. They are public, so a caller may have changed them.
     pub fn check(&self) -> Result<()> {
-        let widths = self.network.widths();
-        let (shape, inputs) = (self.shape, widths[0]);
-        ensure!(shape.pixels() == inputs, "it takes images of {shape}, but has {inputs} inputs");
-        let (names, outputs) = (self.classes.len(), widths[widths.len() - 1]);
+        let (shape, own) = (self.shape, self.network.image());
+        ensure!(shape == own, "it takes images of {shape}, but its network takes {own}");
+        let (names, outputs) = (self.classes.len(), self.network.classes());
         ensure!(names == outputs, "it names {names} classes, but has {outputs} outputs");
         let limit = limits::CLASSES;
         ensure!(names <= limit, "{names} classes are past the limit of {limit}");
@@ -132,6 +186,14 @@ impl Model {
         ensure!(found == expected, "its layers have {expected} parameters, but it has {found}");
         let is_finite = self.parameters.iter().fold(true, |all, value| all & value.is_finite());
         ensure!(is_finite, "a parameter is not finite");
+        for (name, tensor) in
+            self.tensors().iter().filter(|(name, _)| name.ends_with("running_var"))
+        {
+            ensure!(
+                tensor.iter().all(|&variance| variance >= 0.0),
+                "{name} has a negative variance"
+            );
+        }
         Ok(())
     }
 }

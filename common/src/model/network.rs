@@ -3,73 +3,139 @@
 use std::ops::Range;
 
 use anyhow::{Result, ensure};
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 
-use crate::data::image::PixelMap;
-use crate::kernels::Kernels;
-use crate::layers::activation::{Activation, ActivationLayer};
-use crate::layers::dense::Dense;
-use crate::layers::dropout::Dropout;
+use super::builder::{Builder, Stage};
+use crate::data::image::{PixelMap, Shape};
+use crate::kernels::{Kernels, MASK_BITS};
+use crate::layers::block::{Block, Form};
 use crate::layers::layer::Layer;
 use crate::layers::output::Output;
 use crate::layers::packing::{Packing, Tile};
+use crate::layers::spec::LayerSpec;
 use crate::limits;
 use crate::tensor::{Line, floats, floats_mut};
+
+/// The samples in a block of a network that has maps. Small blocks let several threads share one
+/// shard. A convolution sums its gradient block by block, so changing this changes fingerprints.
+const MAP_BLOCK_ROWS: usize = 16;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Network {
     pub functions: Functions,
-    inputs: usize,
+    image: Shape,
+    stages: Vec<Stage>,
     layers: Vec<Layer>,
+    /// Of a block's matrices.
+    forms: Vec<Form>,
+    saved_lines: usize,
     /// In this order they make up a packed buffer.
     pub(crate) tiles: Vec<Tile>,
 }
 
-/// What the weights alone do not say: how inputs are scaled, and which functions follow the layers.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+/// What a network does before its first layer and after its last.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 pub struct Functions {
     /// The inputs for the bytes 0 and 255.
     pub pixel_range: [f32; 2],
-    pub activation: Activation,
     pub output: Output,
 }
 
 impl Network {
-    /// A multilayer perceptron. `widths` lists the inputs, the hidden layers and the classes.
-    pub fn new(widths: &[usize], functions: Functions) -> Result<Self> {
-        Self::with_dropout(widths, functions, 0.0)
+    /// These layers, and then a dense one with an output for each class.
+    pub fn new(
+        image: Shape,
+        layers: &[LayerSpec],
+        classes: usize,
+        functions: Functions,
+    ) -> Result<Self> {
+        image.check(1)?;
+        let is_product =
+            |spec: &&LayerSpec| matches!(spec, LayerSpec::Dense(_) | LayerSpec::Convolution { .. });
+        let (hidden, limit) = (layers.iter().filter(is_product).count(), limits::HIDDEN_LAYERS);
+        ensure!(hidden <= limit, "{hidden} hidden layers are past the limit of {limit}");
+        let (count, limit) = (layers.len(), limits::LAYERS);
+        ensure!(count <= limit, "{count} `layers` are past the limit of {limit}");
+        let specs = [layers, &[LayerSpec::Dense(classes)]].concat();
+        let Builder { stages, layers, forms, saved_lines, .. } = Builder::build(image, &specs)?;
+        let packings =
+            layers.iter().enumerate().filter_map(|(i, layer)| Some((i, layer.packing()?)));
+        let tiles = packings.flat_map(|(index, packing)| packing.tiles(index)).collect();
+        Ok(Self { functions, image, stages, layers, forms, saved_lines, tiles })
     }
 
-    /// The same with a dropout layer after each activation, unless `rate` is 0.
-    pub(crate) fn with_dropout(widths: &[usize], functions: Functions, rate: f64) -> Result<Self> {
-        check_limits(widths)?;
-        let mut network = Self { functions, inputs: widths[0], layers: vec![], tiles: vec![] };
-        for (matrix, pair) in widths.windows(2).enumerate() {
-            if matrix > 0 {
-                let (function, kept_share) = (functions.activation, (1.0 - rate) as f32);
-                network.push(Layer::Activation(ActivationLayer { function, matrix, kept_share }));
-                if rate > 0.0 {
-                    network.push(Layer::Dropout(Dropout { rate, matrix }));
-                }
-            }
-            network.push(Layer::Dense(Dense::new(matrix, pair[0], pair[1], network.lines())));
-        }
-        Ok(network)
+    /// The same network as a model file has it, which does not record what acts only in training.
+    pub(crate) fn without_dropout(&self) -> Self {
+        let mut specs = self.specs();
+        specs.retain(|spec| !matches!(spec, LayerSpec::Dropout(_)));
+        Self::new(self.image, &specs, self.classes(), self.functions).expect("it only gets smaller")
     }
 
-    fn push(&mut self, layer: Layer) {
-        let index = self.layers.len();
-        self.tiles.extend(layer.packing().into_iter().flat_map(|packing| packing.tiles(index)));
-        self.layers.push(layer);
+    /// The size of its inputs.
+    pub fn image(&self) -> Shape {
+        self.image
+    }
+
+    pub fn classes(&self) -> usize {
+        self.forms[self.forms.len() - 1].shape().channels
     }
 
     /// From the inputs to the logits. [`Functions::output`] turns those into probabilities.
+    pub fn stages(&self) -> &[Stage] {
+        &self.stages
+    }
+
+    /// The layers that it was made of: all but the last.
+    pub fn specs(&self) -> Vec<LayerSpec> {
+        self.stages[..self.stages.len() - 1].iter().map(|stage| stage.spec).collect()
+    }
+
+    /// What runs. Some stages share a layer, and some need one before them that moves values.
     pub fn layers(&self) -> &[Layer] {
         &self.layers
     }
 
+    /// The work of one sample's forward pass. In a multilayer perceptron it equals the parameters.
+    pub fn multiply_adds(&self) -> u64 {
+        self.stages.iter().map(|stage| stage.multiply_adds).sum()
+    }
+
+    /// Whether it computes on maps, as convolutions do.
+    pub fn has_maps(&self) -> bool {
+        self.forms.iter().any(|form| matches!(form, Form::Map(_)))
+    }
+
+    pub(crate) fn has_dropout(&self) -> bool {
+        self.layers.iter().any(|layer| matches!(layer, Layer::Dropout(_)))
+    }
+
+    /// The most samples in a block.
+    pub(crate) fn block_rows(&self) -> usize {
+        if self.has_maps() { MAP_BLOCK_ROWS } else { MASK_BITS }
+    }
+
+    pub(crate) fn training_block(&self, capacity: usize) -> Block {
+        Block::for_training(&self.forms, self.layers.len(), capacity)
+    }
+
+    pub(crate) fn evaluation_block(&self, capacity: usize) -> Block {
+        Block::for_evaluation(&self.forms, self.layers.len(), capacity)
+    }
+
+    /// One sample's activations and deltas in training, with what the layers save.
+    pub(crate) fn sample_lines(&self) -> usize {
+        let lines: usize = self.forms.iter().map(|form| form.lines()).sum();
+        2 * lines - self.forms[0].lines() + self.saved_lines
+    }
+
+    /// The gradients that each block keeps.
+    pub(crate) fn block_gradient_lines(&self) -> usize {
+        let layers = self.layers.iter().filter(|layer| !matches!(layer, Layer::Dense(_)));
+        layers.filter_map(Layer::packing).map(|packing| packing.lines().len()).sum()
+    }
+
     /// The name and shape of each tensor of parameters, in plain order: the model file's.
-    pub(crate) fn parameter_shapes(&self) -> impl Iterator<Item = (String, Vec<usize>)> {
+    pub fn parameter_shapes(&self) -> impl Iterator<Item = (String, Vec<usize>)> {
         let layers = self.layers.iter().filter(|layer| layer.packing().is_some());
         layers.enumerate().flat_map(|(number, layer)| {
             let shapes = layer.parameter_shapes().into_iter();
@@ -77,13 +143,7 @@ impl Network {
         })
     }
 
-    /// The width of the inputs, then that of each layer that does not work in place.
-    pub fn widths(&self) -> Vec<usize> {
-        let outputs = self.layers.iter().filter_map(Layer::output_width);
-        [self.inputs].into_iter().chain(outputs).collect()
-    }
-
-    /// The number of parameters, without padding.
+    /// The number of parameters and running statistics, without padding.
     pub fn parameters(&self) -> usize {
         self.packings().map(Packing::parameters).sum()
     }
@@ -141,7 +201,7 @@ impl Network {
         plain
     }
 
-    pub(crate) fn packings(&self) -> impl Iterator<Item = &Packing> {
+    fn packings(&self) -> impl Iterator<Item = &Packing> {
         self.layers.iter().filter_map(Layer::packing)
     }
 
@@ -162,63 +222,67 @@ impl Functions {
     }
 }
 
-fn check_limits(widths: &[usize]) -> Result<()> {
-    ensure!(widths.len() >= 2, "a network needs at least one layer");
-    let (hidden, limit) = (widths.len() - 2, limits::HIDDEN_LAYERS);
-    ensure!(hidden <= limit, "{hidden} `hidden` layers are past the limit of {limit}");
-    let (inputs, limit) = (widths[0], limits::IMAGE_PIXELS);
-    let is_allowed = (1..=limit).contains(&inputs);
-    ensure!(is_allowed, "a network must have from 1 to {limit} inputs, not {inputs}");
-    let limit = limits::LAYER_WIDTH;
-    for width in &widths[1..] {
-        let is_allowed = (1..=limit).contains(width);
-        ensure!(is_allowed, "a `hidden` width must be from 1 to {limit}, not {width}");
+/// A multilayer perceptron as its widths, such as `784-100-10`, and any other network as its sizes.
+impl std::fmt::Display for Network {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let is_dense = |stage: &&Stage| matches!(stage.spec, LayerSpec::Dense(_));
+        if self.has_maps() {
+            return write!(f, "{} layers with {} parameters", self.stages.len(), self.parameters());
+        }
+        write!(f, "{}", self.image.pixels())?;
+        self.stages.iter().filter(is_dense).try_for_each(|stage| write!(f, "-{}", stage.output))
     }
-    let count: usize = widths.windows(2).map(|pair| (pair[0] + 1) * pair[1]).sum();
-    let limit = limits::PARAMETERS;
-    ensure!(count <= limit, "the network has {count} parameters, past the limit of {limit}");
-    Ok(())
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    const FUNCTIONS: Functions = Functions {
-        pixel_range: [0.0, 1.0],
-        activation: Activation::Tanh,
-        output: Output::Softmax,
-    };
+    /// The layers are separated by semicolons.
+    fn network(image: &str, layers: &str, classes: usize) -> Result<Network> {
+        let layers: Vec<_> =
+            layers.split_terminator(';').map(|text| text.parse().unwrap()).collect();
+        let functions = Functions { pixel_range: [0.0, 1.0], output: Output::Softmax };
+        Network::new(image.parse().unwrap(), &layers, classes, functions)
+    }
 
     #[test]
-    fn widths_become_layers_with_named_parameters() {
-        let network = Network::with_dropout(&[5, 4, 3], FUNCTIONS, 0.25).unwrap();
-        assert!(matches!(
-            network.layers(),
-            [
-                Layer::Dense(_),
-                Layer::Activation(ActivationLayer { function: Activation::Tanh, .. }),
-                Layer::Dropout(Dropout { rate: 0.25, .. }),
-                Layer::Dense(_),
-            ]
-        ));
+    fn layers_have_pytorchs_shapes_and_names() {
+        let layers =
+            "conv(6, (3, 5), stride=2, padding=1); relu; max_pool(2); batch_norm; dense(4)";
+        let network = network("11x20x3", layers, 3).unwrap();
+        let outputs: Vec<_> =
+            network.stages().iter().map(|stage| stage.output.to_string()).collect();
+        assert_eq!(outputs, ["6 x 6 x 9", "6 x 6 x 9", "6 x 3 x 4", "6 x 3 x 4", "4", "3"]);
+        assert_eq!(network.multiply_adds(), 54 * 46 * 6 + 73 * 4 + 5 * 3);
         let shapes: Vec<_> =
             network.parameter_shapes().map(|(name, shape)| format!("{name} {shape:?}")).collect();
         assert_eq!(
             shapes,
             [
-                "layers.0.weight [4, 5]",
-                "layers.0.bias [4]",
-                "layers.1.weight [3, 4]",
-                "layers.1.bias [3]"
+                "layers.0.weight [6, 3, 3, 5]",
+                "layers.0.bias [6]",
+                "layers.1.weight [6]",
+                "layers.1.bias [6]",
+                "layers.1.running_mean [6]",
+                "layers.1.running_var [6]",
+                "layers.2.weight [4, 72]",
+                "layers.2.bias [4]",
+                "layers.3.weight [3, 4]",
+                "layers.3.bias [3]"
             ]
         );
     }
 
     #[test]
     fn packing_loses_nothing_and_tiles_make_up_the_buffer() {
-        for widths in [&[1, 1][..], &[784, 100, 10], &[129, 113, 300, 17, 62]] {
-            let network = Network::new(widths, FUNCTIONS).unwrap();
+        for (image, layers, classes) in [
+            ("1x1", "", 1),
+            ("28x28", "dense(100)", 10),
+            ("3x43", "dense(113); dense(300); dense(17)", 62),
+            ("6x7x3", "conv(37, 3); batch_norm; conv(130, (3, 4)); batch_norm", 5),
+        ] {
+            let network = network(image, layers, classes).unwrap();
             let plain: Vec<f32> = (1..=network.parameters()).map(|i| i as f32).collect();
             let packed = network.pack(&plain);
             assert_eq!(network.unpack(&packed), plain);
@@ -232,17 +296,25 @@ mod tests {
     }
 
     #[test]
-    fn sizes_past_the_limits_are_refused() {
-        for (widths, message) in [
-            (vec![784, 0, 10], "from 1 to 65536"),
-            (vec![784, usize::MAX, 10], "from 1 to 65536"),
-            (vec![784, 20000, 20000, 10], "past the limit of 100000000"),
-            (vec![2; 67], "past the limit of 64"),
+    fn a_list_that_cannot_work_is_refused_with_the_layer_and_the_shapes() {
+        let huge = "conv(65536, 1, padding=65536)";
+        for (layers, message) in [
+            (
+                "conv(8, 5); max_pool(4); conv(8, 7)",
+                "layer 3, conv(8, 7), cannot take 8 x 6 x 6 values: its kernel of 7 x 7 is larger",
+            ),
+            ("conv(8, 31, padding=1)", "larger than their 30 x 30 with the padding"),
+            ("dense(9); conv(8, 1)", "layer 2, conv(8, 1), cannot take 9 values: a dense layer"),
+            ("dense(9); relu; global_max_pool", "before every dense layer"),
+            ("dense(20000); dense(20000)", "parameters, past the limit of 100000000"),
+            ("conv(20000, 1)", "the last layer, dense(10), cannot take 20000 x 28 x 28 values"),
+            (huge, "activations, past the limit"),
+            ("conv(1, 65536, padding=65536)", "under its kernel are past the limit"),
+            (&"dense(2);".repeat(65), "past the limit of 64"),
+            (&"relu;".repeat(400), "past the limit of 320"),
         ] {
-            assert!(
-                Network::new(&widths, FUNCTIONS).unwrap_err().to_string().contains(message),
-                "{message}"
-            );
+            let error = format!("{:#}", network("28x28", layers, 10).unwrap_err());
+            assert!(error.contains(message), "{error}");
         }
     }
 }

@@ -6,9 +6,11 @@ use rayon::prelude::*;
 use super::file::Model;
 use super::network::Network;
 use crate::data::dataset::Dataset;
-use crate::kernels::{Kernels, MASK_BITS};
-use crate::layers::block::{BLOCKS_TOGETHER, Block};
+use crate::kernels::Kernels;
+use crate::layers::block::BLOCKS_TOGETHER;
 use crate::tensor::{Line, floats};
+
+const BLOCK_LINES: usize = (16 << 20) / Line::BYTES;
 
 /// The score on a data set. It lists the mistakes, since a confusion matrix could be far larger.
 pub struct Evaluation {
@@ -84,7 +86,7 @@ pub fn evaluate(
     parameters: &[Line],
     data: &Dataset,
 ) -> Evaluation {
-    let classes = network.widths().pop().expect("a network has outputs");
+    let classes = network.classes();
     let predict = |logits: &[Line]| argmax(&floats(logits)[..classes]);
     let (mut correct_by_class, mut mistakes) = (vec![0; classes], Vec::new());
     let predictions = map_logits(kernels, network, parameters, data, predict);
@@ -106,16 +108,18 @@ fn map_logits<T: Clone + Default + Send>(
     data: &Dataset,
     function: impl Fn(&[Line]) -> T + Sync,
 ) -> Vec<T> {
-    let (chunk_rows, widths) = (BLOCKS_TOGETHER * MASK_BITS, network.widths());
+    // Large maps go through fewer at a time, which bounds each thread's memory.
+    let block_rows = (BLOCK_LINES / network.sample_lines()).clamp(1, network.block_rows());
+    let chunk_rows = BLOCKS_TOGETHER * block_rows;
     // Each thread takes one stretch of samples, so that it allocates its blocks once.
     let thread_rows = data.len().div_ceil(rayon::current_num_threads()).max(chunk_rows);
     let mut predictions = vec![T::default(); data.len()];
     predictions.par_chunks_mut(thread_rows).enumerate().for_each(|(thread, predictions)| {
-        let mut blocks = [(); BLOCKS_TOGETHER].map(|()| Block::new(&widths, MASK_BITS));
+        let mut blocks = [(); BLOCKS_TOGETHER].map(|()| network.evaluation_block(block_rows));
         let (pixel_map, mut next) = (network.functions.pixel_map(), thread * thread_rows);
         for predictions in predictions.chunks_mut(chunk_rows) {
-            let blocks = &mut blocks[..predictions.len().div_ceil(MASK_BITS)];
-            for (block, rows) in blocks.iter_mut().zip(predictions.chunks(MASK_BITS)) {
+            let blocks = &mut blocks[..predictions.len().div_ceil(block_rows)];
+            for (block, rows) in blocks.iter_mut().zip(predictions.chunks(block_rows)) {
                 block.fill(kernels, rows.len(), |row, inputs| {
                     pixel_map.write_inputs(kernels, data.image(next + row), inputs);
                 });
@@ -123,8 +127,9 @@ fn map_logits<T: Clone + Default + Send>(
             }
             network.layers().iter().for_each(|layer| layer.forward(kernels, parameters, blocks));
             for (index, prediction) in predictions.iter_mut().enumerate() {
-                let logits = &blocks[index / MASK_BITS].activations[widths.len() - 1];
-                *prediction = function(logits.row(index % MASK_BITS));
+                let logits =
+                    blocks[index / block_rows].activations.last().expect("there are logits");
+                *prediction = function(logits.row(index % block_rows));
             }
         }
     });

@@ -19,7 +19,7 @@ use crate::layers::packing::{Tile, split_lines};
 use crate::random::{Purpose, Random};
 use crate::tensor::Line;
 
-/// The most activations and deltas in a group, unless a single shard needs more.
+/// The most activations and deltas in a group, unless the threads need more.
 const GROUP_BYTES: usize = 16 << 20;
 
 /// Shuffled samples come from anywhere in memory, so each is prefetched this many samples early.
@@ -36,7 +36,6 @@ pub struct Backprop {
     blocks: Vec<Block>,
     blocks_in_use: usize,
     blocks_per_shard: usize,
-    max_group_shards: u32,
     /// For each tile, the gradients of the groups before the current one.
     earlier_groups: Vec<Reducer<Line>>,
 }
@@ -50,8 +49,7 @@ impl Backprop {
             prepared: Vec::new(),
             blocks: Vec::new(),
             blocks_in_use: 0,
-            blocks_per_shard: plan.shard_batch_size().div_ceil(MASK_BITS),
-            max_group_shards: 1 << (GROUP_BYTES / plan.activation_bytes()).max(1).ilog2(),
+            blocks_per_shard: plan.blocks_per_shard(),
             earlier_groups: vec![Reducer::default(); plan.network.tiles.len()],
             plan,
         }
@@ -78,10 +76,11 @@ impl Backprop {
     ) -> f64 {
         let (plan, network) = (&self.plan, &self.plan.network);
         plan.shuffle(&mut self.shards, step, node);
-        let group_shards = node.count().min(self.max_group_shards);
+        let group_shards = node.count().min(self.max_group_shards());
         self.blocks_in_use = group_shards as usize * self.blocks_per_shard;
         while self.blocks.len() < self.blocks_in_use {
-            self.blocks.push(Block::new(&network.widths(), plan.shard_batch_size().min(MASK_BITS)));
+            self.blocks
+                .push(network.training_block(plan.shard_batch_size().min(network.block_rows())));
         }
 
         self.earlier_groups.iter_mut().for_each(Reducer::clear);
@@ -123,32 +122,47 @@ impl Backprop {
                 }
                 _ => with_scratch(tile, |gradient| {
                     self.write_tile(index, gradient);
-                    update.apply(kernels, state, (gradient, None))
+                    update.for_role(tile.role).apply(kernels, state, (gradient, None))
                 }),
             }
         })
     }
 
+    fn max_group_shards(&self) -> u32 {
+        let small_enough = 1 << (GROUP_BYTES / self.plan.activation_bytes()).max(1).ilog2();
+        // A convolution's threads each need a block, however large that is.
+        let threads = if self.plan.network.has_maps() { rayon::current_num_threads() } else { 1 };
+        threads.div_ceil(self.blocks_per_shard).next_power_of_two().max(small_enough) as u32
+    }
+
     /// Each thread takes a few blocks at a time through every layer, while they are in its cache.
+    /// Layers on maps let idle threads take some of those blocks.
     fn propagate_group(&mut self, parameters: &[Line], prepared: &[Line], step: u64, group: Node) {
         let mut blocks = std::mem::take(&mut self.blocks);
         let (kernels, layers) = (self.kernels, self.plan.network.layers());
-        let criterion = self.plan.recipe.criterion();
+        let (criterion, block_rows) =
+            (self.plan.recipe.criterion(), self.plan.network.block_rows());
+        // Nothing needs the deltas before the first layer that has parameters.
+        let first_trained = self.plan.network.tiles[0].layer;
         let max_blocks = BLOCKS_TOGETHER * MASK_BITS / self.plan.shard_batch_size().min(MASK_BITS);
-        let together = self.blocks_in_use.div_ceil(rayon::current_num_threads()).min(max_blocks);
+        let is_normalized = layers.iter().any(|layer| matches!(layer, Layer::BatchNorm(_)));
+        let together = match is_normalized || self.plan.network.has_maps() {
+            true => self.blocks_per_shard,
+            false => self.blocks_in_use.div_ceil(rayon::current_num_threads()).min(max_blocks),
+        };
         let chunks = blocks[..self.blocks_in_use].par_chunks_mut(together);
         chunks.enumerate().for_each(|(chunk, blocks)| {
             for (index, block) in (chunk * together..).zip(blocks.iter_mut()) {
                 let shard = group.first() + (index / self.blocks_per_shard) as u32;
-                self.load_samples(step, shard, index % self.blocks_per_shard * MASK_BITS, block);
+                self.load_samples(step, shard, index % self.blocks_per_shard * block_rows, block);
             }
             layers.iter().for_each(|layer| layer.forward(kernels, parameters, blocks));
             blocks.iter_mut().for_each(|block| criterion.backward(kernels, block));
             let mut rest = prepared;
-            for layer in layers.iter().rev() {
+            for layer in layers[first_trained..].iter().rev() {
                 let own;
                 (rest, own) = rest.split_at(rest.len() - layer.prepared_lines());
-                layer.backward(kernels, own, blocks);
+                layer.backward(kernels, parameters, own, blocks);
             }
         });
         self.blocks = blocks;
@@ -159,7 +173,7 @@ impl Backprop {
         let (plan, kernels, (data, order)) = (&self.plan, self.kernels, self.shards.get(shard));
         let (items, epoch) = (plan.items(step, shard), step / plan.steps_per_epoch());
         let order = &order[items.end.min(items.start + skipped)..];
-        let samples = &order[..MASK_BITS.min(items.len().saturating_sub(skipped))];
+        let samples = &order[..plan.network.block_rows().min(items.len().saturating_sub(skipped))];
         let random = |purpose, item| {
             Random::new(plan.recipe.seed, purpose, epoch, plan.sample_number(shard, item))
         };
@@ -177,7 +191,7 @@ impl Backprop {
         });
         block.labels.clear();
         block.labels.extend(samples.iter().map(|&item| data.labels()[item as usize]));
-        if plan.recipe.dropout > 0.0 {
+        if plan.network.has_dropout() {
             block.dropout_streams.clear();
             let streams = samples.iter().map(|&item| random(Purpose::Dropout, item));
             block.dropout_streams.extend(streams);
@@ -186,23 +200,43 @@ impl Backprop {
 
     /// Adds the current group's gradient to the earlier ones, which frees the blocks for the next.
     fn store_gradient(&mut self, group: Node) {
-        let (kernels, network) = (self.kernels, &self.plan.network);
-        let blocks = &self.blocks[..self.blocks_in_use];
-        self.earlier_groups.par_iter_mut().zip(&network.tiles).for_each(|(earlier, tile)| {
+        let (kernels, mut earlier_groups) =
+            (self.kernels, std::mem::take(&mut self.earlier_groups));
+        earlier_groups.par_iter_mut().zip(&self.plan.network.tiles).for_each(|(earlier, tile)| {
             with_scratch(tile, |gradient| {
-                let layer = &network.layers()[tile.layer];
-                layer.write_gradient(kernels, tile, blocks, self.blocks_per_shard, gradient);
+                self.write_group_tile(tile, gradient);
                 earlier.push(group, gradient, |a, b| kernels.add(a, b));
             })
         });
+        self.earlier_groups = earlier_groups;
     }
 
     /// Writes one tile of the whole node's gradient.
     fn write_tile(&self, index: usize, gradient: &mut [Line]) {
-        let (tile, blocks) = (&self.plan.network.tiles[index], &self.blocks[..self.blocks_in_use]);
-        let layer = &self.plan.network.layers()[tile.layer];
-        layer.write_gradient(self.kernels, tile, blocks, self.blocks_per_shard, gradient);
+        self.write_group_tile(&self.plan.network.tiles[index], gradient);
         self.earlier_groups[index].finish_into(gradient, |a, b| self.kernels.add(a, b));
+    }
+
+    /// Writes one tile of the current group's gradient.
+    fn write_group_tile(&self, tile: &Tile, gradient: &mut [Line]) {
+        let (kernels, blocks) = (self.kernels, &self.blocks[..self.blocks_in_use]);
+        let layer = &self.plan.network.layers()[tile.layer];
+        if let Layer::Dense(dense) = layer {
+            return dense.write_gradient(kernels, tile, blocks, self.blocks_per_shard, gradient);
+        }
+        // Any other layer has left a sum in each block. A shard's are added in their order.
+        let first = tile.lines().start - layer.packing().expect("it has tiles").lines().start;
+        let (mut earlier, add) =
+            (Reducer::default(), |a: &mut [Line], b: &[Line]| kernels.add(a, b));
+        let group = Node::root((blocks.len() / self.blocks_per_shard) as u32);
+        for (shard, blocks) in group.split(1).zip(blocks.chunks(self.blocks_per_shard)) {
+            gradient.fill(Line::ZERO);
+            blocks.iter().for_each(|block| add(gradient, &block.gradients[tile.layer][first..]));
+            match shard.shards().end == group.count() {
+                true => earlier.finish_into(gradient, add),
+                false => earlier.push(shard, gradient, add),
+            }
+        }
     }
 }
 

@@ -1,17 +1,23 @@
 //! The random parameters that training starts from.
 
 use super::recipe::{Init, Recipe, Sigma};
+use crate::layers::layer::Layer;
 use crate::model::network::Network;
 use crate::random::{Purpose, Random};
 
-/// In plain order. `uniform` is what PyTorch's `Linear` draws; the others leave the biases at zero.
+/// In plain order. `uniform` is what PyTorch's layers draw; the others leave the biases at zero.
 pub fn initial_parameters(network: &Network, recipe: &Recipe) -> Vec<f32> {
     let mut parameters = Vec::with_capacity(network.parameters());
-    for (index, layer) in (0..).zip(network.packings()) {
+    let layers = network.layers().iter().filter_map(|layer| Some((layer, layer.packing()?)));
+    for (index, (kind, layer)) in (0..).zip(layers) {
+        if let Layer::BatchNorm(layer) = kind {
+            parameters.extend(layer.initial_parameters());
+            continue;
+        }
         let mut random = Random::new(recipe.seed, Purpose::Weights, 0, index);
         let size = match recipe.init_sigma {
             Sigma::ByInputs => 1.0 / (layer.inputs as f32).sqrt(),
-            Sigma::ByOutputs => 1.0 / (layer.outputs as f32).sqrt(),
+            Sigma::ByOutputs => 1.0 / ((layer.outputs * layer.taps) as f32).sqrt(),
             Sigma::Fixed(sigma) => sigma as f32,
         };
         let draw = || match recipe.init {

@@ -9,7 +9,7 @@ use sha2::{Digest, Sha256};
 use super::backend::Device;
 use super::init::initial_parameters;
 use super::plan::Plan;
-use super::recipe::Recipe;
+use super::recipe::{LayerSpec, Recipe};
 use super::state::{Diverged, State};
 use super::trainer::Trainer;
 use crate::data::dataset::{Data, Dataset, all_names};
@@ -82,12 +82,11 @@ impl Job {
         let plan = Plan::new(recipe, shape, classes, deal.len())?;
         if let Some(start) = &start {
             start.check_shape(shape)?;
-            let (widths, expected) = (start.network.widths(), &plan.recipe.hidden);
-            let hidden = &widths[1..widths.len() - 1];
-            ensure!(
-                hidden == expected,
-                "the starting model has hidden = {hidden:?}, but the recipe has hidden = {expected:?}"
-            );
+            let [found, expected] = [&start.network, &plan.network].map(Network::without_dropout);
+            if found.specs() != expected.specs() {
+                let (found, expected) = (as_keys(&found), as_keys(&expected));
+                bail!("the starting model has {found}, but the recipe has {expected}");
+            }
             if start.network.functions != plan.network.functions {
                 let functions = serde_json::json!(start.network.functions);
                 bail!("the starting model has {functions}; the recipe must have the same");
@@ -180,13 +179,23 @@ impl Job {
     pub fn model(&self, state: &State) -> Model {
         let Plan { network, shape, .. } = &self.plan;
         Model {
-            // Without the dropout layers, which the model file does not record.
-            network: Network::new(&network.widths(), network.functions).expect("the plan is valid"),
+            network: network.without_dropout(),
             shape: *shape,
             classes: self.train.names().to_vec(),
             centred_digits: self.train.has_centred_digits(),
             parameters: network.unpack(&state.parameters(&self.plan)),
         }
+    }
+}
+
+/// A network's layers as a recipe would give them.
+fn as_keys(network: &Network) -> String {
+    match LayerSpec::as_perceptron(&network.specs()) {
+        Some((hidden, None)) => format!("hidden = {hidden:?}"),
+        Some((hidden, Some(activation))) => {
+            format!("hidden = {hidden:?} and activation = {}", serde_json::json!(activation))
+        }
+        None => format!("layers = {}", serde_json::json!(network.specs())),
     }
 }
 

@@ -56,7 +56,7 @@ fn train_copy(plan: &Plan, backend: &mut dyn Backend, first: u64, shard: Node) -
     let update = |step| {
         let count = step - first + 1;
         let warmup = (count as f64 / (plan.recipe.sync_warmup + 1) as f64).min(1.0);
-        Update::new(&plan.recipe, plan.learning_rate(step) * warmup, count, samples(step))
+        Update::new(plan, step, plan.learning_rate(step) * warmup, count, samples(step))
     };
     let (mut steps, mut loss) = (plan.round(first), 0.0);
     // An epoch's last step may have no sample for this shard.

@@ -6,11 +6,11 @@ use fearless_simd::{Bytes, Simd, SimdBase, SimdFloat, SimdMask, dispatch, f32x16
 use rayon::prelude::*;
 
 use super::plan::Plan;
-use super::recipe::{Optimizer, Recipe};
+use super::recipe::Optimizer;
 use super::tree::Halves;
 use crate::kernels::{Kernels, flush, load, store};
 use crate::layers::dense::OuterProduct;
-use crate::layers::packing::split_lines;
+use crate::layers::packing::{Role, split_lines};
 use crate::tensor::{Line, PARALLEL_LINES};
 
 /// Some lines of the parameters and of each moment. A moment that the optimizer lacks is empty.
@@ -60,6 +60,8 @@ pub struct Update {
     /// Weight decay that scales the parameters directly (AdamW).
     pub shrink: f32,
     pub rate: f32,
+    /// How far the running statistics move towards this step's.
+    pub statistics_share: f32,
 }
 
 #[derive(Clone, Copy)]
@@ -72,11 +74,12 @@ pub enum Rule {
 impl Update {
     /// For a step on the whole batch.
     pub fn of_step(plan: &Plan, step: u64) -> Self {
-        Self::new(&plan.recipe, plan.learning_rate(step), step + 1, plan.positions(step).len())
+        Self::new(plan, step, plan.learning_rate(step), step + 1, plan.positions(step).len())
     }
 
     /// `count` is 1 for the first step after the moments were zero, 2 for the next, and so on.
-    pub fn new(recipe: &Recipe, mut rate: f64, count: u64, samples: usize) -> Self {
+    pub fn new(plan: &Plan, step: u64, mut rate: f64, count: u64, samples: usize) -> Self {
+        let recipe = &plan.recipe;
         let (decay, shrink) = match recipe.optimizer {
             Optimizer::AdamW => (0.0, 1.0 - rate * recipe.weight_decay),
             Optimizer::Sgd | Optimizer::Adam => (recipe.weight_decay, 1.0),
@@ -95,8 +98,25 @@ impl Update {
                 }
             }
         };
-        let per_sample = 1.0 / samples as f32;
-        Self { rule, per_sample, decay: decay as f32, shrink: shrink as f32, rate: rate as f32 }
+        Self {
+            rule,
+            per_sample: 1.0 / samples as f32,
+            decay: decay as f32,
+            shrink: shrink as f32,
+            rate: rate as f32,
+            statistics_share: plan.statistics_share(step) as f32,
+        }
+    }
+
+    /// A running mean is a plain step too: it shrinks the old value, and adds a share of the new.
+    pub(crate) fn for_role(self, role: Role) -> Self {
+        let share = self.statistics_share;
+        match role {
+            Role::Weights | Role::Biases => self,
+            Role::Statistics => {
+                Self { rule: Rule::Sgd, decay: 0.0, shrink: 1.0 - share, rate: -share, ..self }
+            }
+        }
     }
 
     /// Applies a gradient that is summed over the samples. False if a parameter is not finite.

@@ -13,7 +13,9 @@ use super::tree::Node;
 use crate::data::distortion::Distorter;
 use crate::data::image::Shape;
 use crate::data::shards::ShuffledShards;
-use crate::layers::packing::Tile;
+use crate::layers::batch_norm::BatchNorm;
+use crate::layers::layer::Layer;
+use crate::layers::packing::{Role, Tile};
 use crate::limits;
 use crate::model::network::{Functions, Network};
 use crate::tensor::Line;
@@ -35,14 +37,22 @@ impl Plan {
         shape.check(samples)?;
         let recipe = recipe.resolve()?;
         let shards = recipe.shards.expect("a resolved recipe has its number of shards");
-        let widths = [&[shape.pixels()], &recipe.hidden[..], &[classes]].concat();
-        let network = Network::with_dropout(&widths, Functions::of(&recipe), recipe.dropout)?;
+        let network = Network::new(shape, &recipe.layer_specs(), classes, Functions::of(&recipe))?;
         let plan = Self { recipe, shape, classes, samples, network, shards };
         let (samples, mib) = (plan.shard_batch_size(), limits::ACTIVATION_BYTES >> 20);
         ensure!(
             plan.activation_bytes() <= limits::ACTIVATION_BYTES,
             "one shard's {samples} samples in a step need more than the limit of {mib} MiB of \
              activations; lower `batch_size` or raise `shards`"
+        );
+        let needs_more = |layer: &Layer| match layer {
+            Layer::BatchNorm(layer) => layer.positions() * samples < 2,
+            _ => false,
+        };
+        ensure!(
+            !plan.network.layers().iter().any(needs_more),
+            "`batch_norm` needs more than one value in each channel, and a shard has only one \
+             sample in a step; raise `batch_size` or lower `shards`"
         );
         Ok(plan)
     }
@@ -168,7 +178,7 @@ impl Plan {
 
     /// Whether a tile keeps its first values.
     pub(crate) fn is_frozen(&self, tile: &Tile) -> bool {
-        tile.is_biases && !self.recipe.biases
+        tile.role == Role::Biases && !self.recipe.biases
     }
 
     /// The most samples that a step takes from one shard.
@@ -176,10 +186,22 @@ impl Plan {
         self.positions(0).len().div_ceil(self.shards as usize)
     }
 
-    /// The size of the activations and deltas of one shard in one step.
+    pub(crate) fn blocks_per_shard(&self) -> usize {
+        self.shard_batch_size().div_ceil(self.network.block_rows())
+    }
+
+    /// The size of the blocks of one shard in one step.
     pub fn activation_bytes(&self) -> usize {
-        let lines: usize = self.network.widths().into_iter().map(Line::count).sum();
-        self.shard_batch_size() * (2 * lines - Line::count(self.shape.pixels())) * Line::BYTES
+        let gradients = self.blocks_per_shard() * self.network.block_gradient_lines();
+        (self.shard_batch_size() * self.network.sample_lines() + gradients) * Line::BYTES
+    }
+
+    /// How far a step moves the running statistics towards its own. Early steps move them further,
+    /// so that their first values leave no trace, and a short step counts for less.
+    pub(crate) fn statistics_share(&self, step: u64) -> f64 {
+        let size = self.positions(step).len() as f64 / self.positions(0).len() as f64;
+        let seen = 1.0 - libm::pow(1.0 - BatchNorm::MOMENTUM, (step + 1) as f64);
+        (BatchNorm::MOMENTUM * size / seen).min(1.0)
     }
 
     pub(crate) fn learning_rate(&self, step: u64) -> f64 {

@@ -5,9 +5,11 @@ use serde::{Deserialize, Serialize};
 use toml::{Table, Value};
 
 use crate::data::distortion::Distortion;
+pub use crate::data::distortion::Edges;
 pub use crate::layers::activation::Activation;
 use crate::layers::output::Criterion;
 pub use crate::layers::output::{Loss, Output};
+pub use crate::layers::spec::LayerSpec;
 use crate::limits;
 use crate::model::network::Functions;
 
@@ -23,7 +25,14 @@ pub const BUILT_IN: &[(&str, &str)] = &[
     ("sigmoid-online", include_str!("../../../recipes/sigmoid-online.toml")),
     ("sigmoid-deep", include_str!("../../../recipes/sigmoid-deep.toml")),
     ("fashion", include_str!("../../../recipes/fashion.toml")),
+    ("cnn", include_str!("../../../recipes/cnn.toml")),
+    ("cnn-accurate", include_str!("../../../recipes/cnn-accurate.toml")),
+    ("fashion-cnn", include_str!("../../../recipes/fashion-cnn.toml")),
+    ("cifar", include_str!("../../../recipes/cifar.toml")),
 ];
+
+/// Each pair of keys is two ways to say one thing, so a setting of one replaces either.
+pub const ALTERNATIVES: [[&str; 2]; 2] = [["epochs", "steps"], ["hidden", "layers"]];
 
 /// See `docs/recipes.md` for what each key means.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -32,6 +41,7 @@ pub struct Recipe {
     /// What to train on unless the caller says otherwise. The data itself decides the job's id.
     pub data: Option<String>,
     pub hidden: Vec<usize>,
+    pub layers: Vec<LayerSpec>,
     pub activation: Activation,
     pub pixel_range: [f64; 2],
     pub output: Output,
@@ -66,6 +76,8 @@ pub struct Recipe {
     pub shift: f64,
     pub elastic_alpha: f64,
     pub elastic_sigma: f64,
+    pub mirror: bool,
+    pub edges: Edges,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -111,6 +123,7 @@ impl Default for Recipe {
         Self {
             data: None,
             hidden: Vec::new(),
+            layers: Vec::new(),
             activation: Activation::Relu,
             pixel_range: [0.0, 1.0],
             output: Output::Softmax,
@@ -145,14 +158,15 @@ impl Default for Recipe {
             shift: 0.0,
             elastic_alpha: 0.0,
             elastic_sigma: 5.0,
+            mirror: false,
+            edges: Edges::Blank,
         }
     }
 }
 
 impl Functions {
     pub fn of(recipe: &Recipe) -> Self {
-        let Recipe { pixel_range, activation, output, .. } = *recipe;
-        Self { pixel_range: pixel_range.map(|end| end as f32), activation, output }
+        Self { pixel_range: recipe.pixel_range.map(|end| end as f32), output: recipe.output }
     }
 }
 
@@ -184,6 +198,12 @@ impl Recipe {
         self.table().to_string()
     }
 
+    /// Its `layers`, or those that `hidden` is short for.
+    pub fn layer_specs(&self) -> Vec<LayerSpec> {
+        let perceptron = LayerSpec::perceptron(&self.hidden, self.activation, self.dropout);
+        [perceptron, self.layers.clone()].concat()
+    }
+
     pub fn criterion(&self) -> Criterion {
         let Self { output, loss, targets, label_smoothing, .. } = *self;
         Criterion { output, loss, targets, label_smoothing }
@@ -192,7 +212,18 @@ impl Recipe {
     pub(crate) fn distortion(&self) -> Distortion {
         let Self { rotation, scale, stretch, slant, shift, elastic_alpha, elastic_sigma, .. } =
             *self;
-        Distortion { rotation, scale, stretch, slant, shift, elastic_alpha, elastic_sigma }
+        let Self { mirror, edges, .. } = *self;
+        Distortion {
+            rotation,
+            scale,
+            stretch,
+            slant,
+            shift,
+            elastic_alpha,
+            elastic_sigma,
+            mirror,
+            edges,
+        }
     }
 
     /// The text that goes into a job's id: the keys that differ from their default, in alphabetical
@@ -246,6 +277,18 @@ impl Recipe {
         ] {
             ensure!(range.contains(&value), "`{key}` must be {meaning}, not {value:?}");
         }
+        let limit = limits::LAYER_WIDTH;
+        if let Some(width) = self.hidden.iter().find(|width| !(1..=limit).contains(width)) {
+            bail!("a `hidden` width must be from 1 to {limit}, not {width}");
+        }
+        if !self.layers.is_empty() {
+            ensure!(self.hidden.is_empty(), "give `hidden` or `layers`, not both");
+            ensure!(
+                self.activation == Activation::Relu && self.dropout == 0.0,
+                "`activation` and `dropout` belong to `hidden`; with `layers`, leave them at \"relu\" \
+                 and 0, and list layers such as \"tanh\" and \"dropout(0.25)\""
+            );
+        }
         let [black, white] = self.pixel_range;
         ensure!(black != white, "`pixel_range` must have two different ends");
         ensure!(self.targets[0] < self.targets[1], "`targets` must have the lower one first");
@@ -291,10 +334,8 @@ fn apply_setting(table: &mut Table, setting: &str) -> Result<()> {
         bail!("expected KEY=VALUE, found {setting:?}")
     };
     let (key, value) = (key.trim(), value.trim());
-    if let "epochs" | "steps" = key {
-        // They are two ways to say how long a job is, so a setting of one replaces either.
-        table.remove("epochs");
-        table.remove("steps");
+    for pair in ALTERNATIVES {
+        table.retain(|other, _| !(pair.contains(&key) && pair.contains(&other)));
     }
     // Words need no quotes on a command line.
     table.insert(key.to_owned(), value.parse().unwrap_or_else(|_| Value::from(value)));
@@ -351,7 +392,11 @@ mod tests {
             ("decay = 0.1", "`weight_decay`"),
             ("batch = 5", "`batch_size`"),
             ("patience = 5", "the keys are data, hidden"),
-            ("layers = 5", "the keys are"),
+            ("layers = 5", "`layers`"),
+            ("layers = ['conv(8, 3)', 'rleu']", "cannot use the layer \"rleu\""),
+            ("layers = ['relu']\nhidden = [5]", "`hidden` or `layers`, not both"),
+            ("layers = ['relu']\ndropout = 0.5", "belong to `hidden`"),
+            ("hidden = [0]", "width must be from 1 to 65536"),
             ("precision = 'int8'", "the keys are"),
             ("hidden = 5", "`hidden`"),
             ("init = 'normal'\ninit_sigma = 'big'", "outputs^-0.5"),
@@ -383,6 +428,8 @@ mod tests {
         assert_eq!((recipe.epochs, recipe.steps), (None, Some(7)));
         assert_eq!((recipe.optimizer, recipe.learning_rate), (Optimizer::AdamW, 1.0));
         assert_eq!(recipe.hidden, [3, 4]);
+        let recipe = parse("hidden = [9]", &["layers=['dense(3)']"]).unwrap();
+        assert_eq!(recipe.layer_specs(), [LayerSpec::Dense(3)]);
     }
 
     #[test]

@@ -7,8 +7,8 @@ use super::plan::Plan;
 use super::recipe::{self, Recipe};
 use super::tree::Node;
 use crate::data::dataset::{Data, Dataset};
+use crate::data::image::Shape;
 use crate::kernels::Kernels;
-use crate::layers::output::Criterion;
 use crate::random::{Purpose, Random};
 use crate::tensor::Line;
 
@@ -22,19 +22,37 @@ struct Plain {
 }
 
 impl Plain {
-    /// The mean loss of a step's samples, and its gradient.
-    fn loss_and_gradient(&self, mut parameters: &[f64], step: usize) -> (f64, Array1<f64>) {
-        let Recipe { batch_size, seed, pixel_range: [black, white], .. } = self.plan.recipe;
-        let steps_per_epoch = SAMPLES.div_ceil(batch_size);
-        let (epoch, first) = (step / steps_per_epoch, step % steps_per_epoch * batch_size);
-        let count = batch_size.min(SAMPLES - first);
-        let stream = |sample| Random::new(seed, Purpose::Dropout, epoch as u64, sample as u64);
-        let mut streams: Vec<_> = (first..first + count).map(stream).collect();
+    /// The mean loss of a step's samples, and its gradient. In the places of the running statistics
+    /// it has the step's own.
+    fn loss_and_gradient(&self, parameters: &[f64], step: usize) -> (f64, Array1<f64>) {
+        let (positions, shards) = (self.plan.positions(step as u64), self.plan.shards() as usize);
+        let (mut loss, mut gradient) = (0.0, Array1::zeros(parameters.len()));
+        for shard in 0..shards {
+            let samples: Vec<_> =
+                positions.clone().filter(|index| index % shards == shard).collect();
+            if !samples.is_empty() {
+                let epoch = step as u64 / self.plan.steps_per_epoch();
+                let (own_loss, own_gradient) = self.shard_sums(parameters, epoch, &samples);
+                (loss, gradient) = (loss + own_loss, gradient + own_gradient);
+            }
+        }
+        (loss / positions.len() as f64, gradient / positions.len() as f64)
+    }
+
+    fn shard_sums(
+        &self,
+        mut parameters: &[f64],
+        epoch: u64,
+        samples: &[usize],
+    ) -> (f64, Array1<f64>) {
+        let Recipe { seed, pixel_range: [black, white], .. } = self.plan.recipe;
+        let stream = |&sample: &usize| Random::new(seed, Purpose::Dropout, epoch, sample as u64);
+        let mut streams: Vec<_> = samples.iter().map(stream).collect();
         let pixel = |(row, column): (usize, usize)| {
-            black + (white - black) * f64::from(self.data.image(first + row)[column]) / 255.0
+            black + (white - black) * f64::from(self.data.image(samples[row])[column]) / 255.0
         };
 
-        let mut values = Array2::from_shape_fn((count, self.data.shape().pixels()), pixel);
+        let mut values = Array2::from_shape_fn((samples.len(), self.data.shape().pixels()), pixel);
         let mut backward_passes = Vec::new();
         for layer in self.plan.network.layers() {
             let own_count = layer.packing().map_or(0, |packing| packing.parameters());
@@ -44,23 +62,34 @@ impl Plain {
             backward_passes.push(backward);
         }
 
-        let Recipe { output, loss, targets, label_smoothing, .. } = self.plan.recipe;
-        let criterion = Criterion { output, loss, targets, label_smoothing };
-        let (loss, mut deltas) = criterion.reference(values, &self.data.labels()[first..]);
+        let labels: Vec<_> = samples.iter().map(|&sample| self.data.labels()[sample]).collect();
+        let (loss, mut deltas) = self.plan.recipe.criterion().reference(values, &labels);
         let mut gradient = Vec::new();
         for backward in backward_passes.into_iter().rev() {
             let (input_deltas, own) = backward(deltas);
             deltas = input_deltas;
             gradient.splice(..0, own);
         }
-        (loss / count as f64, Array1::from(gradient) / count as f64)
+        (loss, gradient.into())
+    }
+
+    /// For each parameter, 1 if it is a running statistic and else 0.
+    fn statistics(&self) -> Array1<f64> {
+        let tensors = self.plan.network.parameter_shapes().map(|(name, shape)| {
+            std::iter::repeat_n(f64::from(name.contains("running")), shape.iter().product())
+        });
+        tensors.flatten().collect()
     }
 
     fn train(&self, mut parameters: Array1<f64>) -> Array1<f64> {
-        let Recipe { learning_rate: rate, weight_decay: decay, betas, .. } = self.plan.recipe;
+        let Recipe { learning_rate: rate, weight_decay: decay, betas, batch_size, .. } =
+            self.plan.recipe;
         let (mut first, mut second) = (&parameters * 0.0, &parameters * 0.0);
         for step in 0..10 {
             let (_, mut gradient) = self.loss_and_gradient(parameters.as_slice().unwrap(), step);
+            let size = self.plan.positions(step as u64).len() as f64 / batch_size as f64;
+            let share = 0.1 * size / (1.0 - 0.9f64.powi(step as i32 + 1));
+            let running = &parameters * (1.0 - share) + &gradient * share;
             match self.plan.recipe.optimizer {
                 recipe::Optimizer::AdamW => parameters *= 1.0 - rate * decay,
                 _ => gradient += &(&parameters * decay),
@@ -75,14 +104,29 @@ impl Plain {
                 let spread = (&second / square_bias).sqrt() + self.plan.recipe.epsilon;
                 parameters -= &(&first / mean_bias / spread * rate);
             }
+            parameters = parameters * (1.0 - self.statistics()) + running * self.statistics();
         }
         parameters
     }
 }
 
+/// Every kind of layer, with sizes that fill no line and no mask.
+const ALL_LAYERS: &str = "layers=['conv(6,(2,3),padding=1)','batch_norm','relu','dropout(0.2)',\
+    'conv(19,3,stride=(1,2),padding=2)','max_pool(2)','tanh','batch_norm','conv(5,2,padding=1)',\
+    'sigmoid','max_pool(3,1,1)','global_max_pool','dense(7)','batch_norm','relu']";
+
+/// The word `colour` among the settings asks for speckled colour images, which have no ties.
 fn both(settings: &str) -> (Job, Plain, Array1<f64>) {
-    let settings: Vec<String> = settings.split_whitespace().map(String::from).collect();
-    let (recipe, data) = (Recipe::parse(BASE, &settings).unwrap(), Dataset::synthetic(SAMPLES, 1));
+    let mut data = Dataset::synthetic(SAMPLES, 1);
+    if settings.contains("colour") {
+        let (shape, mut random) =
+            (Shape { height: 6, width: 5, channels: 3 }, Random::new(0, Purpose::Testing, 0, 0));
+        let pixels = (0..SAMPLES * shape.pixels()).map(|_| random.below(256) as u8).collect();
+        let labels: Vec<u32> = data.labels().iter().map(|&label| label.into()).collect();
+        data = Dataset::unlabelled(shape, pixels).unwrap().with_labels(&labels).unwrap();
+    }
+    let settings = settings.split_whitespace().filter(|&word| word != "colour");
+    let recipe = Recipe::parse(BASE, &settings.map(String::from).collect::<Vec<_>>()).unwrap();
     let job = Job::new(recipe, Data { train: data.clone(), test: data.clone() }, None).unwrap();
     let start = widen(&job.model(&job.first_state()).parameters);
     let plain = Plain { plan: job.plan.clone(), data };
@@ -113,6 +157,15 @@ fn gradients_agree_with_finite_differences() {
         "hidden=[17,5] dropout=0.4 activation=sigmoid",
         "hidden=[17,5] dropout=0.4 activation=tanh",
         "hidden=[9,70,4] batch_size=200 shards=1",
+        "colour batch_size=5 shards=1 layers=['conv(4,3)']",
+        "batch_size=40 shards=2 layers=['conv(17,(1,4),2,(0,3))','tanh','conv(2,1)']",
+        "colour batch_size=8 layers=['conv(3,2)','relu','max_pool(2,1)','max_pool(2)']",
+        "colour batch_size=8 layers=['max_pool(2,2,1)','conv(2,2)','global_max_pool']",
+        "colour batch_size=36 shards=2 layers=['batch_norm','dropout(0.3)','dropout(0.1)']",
+        "colour batch_size=8 layers=['dropout(0.3)','tanh','conv(2,5,padding=4)','tanh','sigmoid']",
+        "batch_size=140 shards=1 layers=['dense(5)','dropout(0.2)','dense(4)','batch_norm','dense(3)']",
+        "batch_size=5 layers=['dense(5)','batch_norm','tanh']",
+        &format!("colour batch_size=6 shards=2 {ALL_LAYERS}"),
     ] {
         let (job, plain, start) = both(settings);
         let (plan, count) = (&job.plan, job.plan.positions(0).len() as f64);
@@ -131,8 +184,9 @@ fn gradients_agree_with_finite_differences() {
             plain.loss_and_gradient(&moved, 0).0
         };
         let slope = |index| (loss_at(index, 1e-7) - loss_at(index, -1e-7)) / 2e-7;
-        let slopes = Array1::from_shape_fn(start.len(), slope);
-        let error = largest(widen(&plan.network.unpack(&sums)) / count - &slopes);
+        let is_trained = 1.0 - plain.statistics();
+        let slopes = Array1::from_shape_fn(start.len(), slope) * &is_trained;
+        let error = largest(widen(&plan.network.unpack(&sums)) / count * is_trained - &slopes);
         assert!(error < 1e-5 * largest(slopes), "{settings}: {error}");
         assert!((loss - loss_at(0, 0.0)).abs() < 1e-6, "{settings}");
     }
@@ -149,6 +203,14 @@ fn ten_steps_of_each_optimizer_agree_with_float64() {
         "optimizer=adamw learning_rate=0.003 epsilon=1e-5 weight_decay=0.5 betas=[0.8,0.9]",
         "learning_rate=0.1 batch_size=1 shards=1",
         "optimizer=adam epsilon=1e-5 batch_size=1 shards=1 activation=sigmoid",
+        &format!("colour learning_rate=0.01 momentum=0.5 weight_decay=0.1 {ALL_LAYERS}"),
+        &format!(
+            "colour optimizer=adamw learning_rate=0.003 epsilon=1e-3 weight_decay=0.5 {ALL_LAYERS}"
+        ),
+        // Each epoch's last step has one sample in two shards, and none in the others.
+        "batch_size=76 learning_rate=0.1 layers=['conv(2,3)','batch_norm','dense(5)','batch_norm']",
+        "colour layers=['conv(130,2)','relu','conv(20,3,padding=1)','max_pool(2)','relu']",
+        "batch_size=1 shards=1 layers=['conv(2,3)','batch_norm','relu']",
     ] {
         let (job, plain, start) = both(settings);
         let trained = widen(&job.model(&job.train_alone(Kernels::vector()).unwrap()).parameters);

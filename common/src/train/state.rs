@@ -1,6 +1,7 @@
 //! A job's whole state, and the round that moves it on.
 
 use std::cell::RefCell;
+use std::ops::Range;
 
 use anyhow::{bail, ensure};
 
@@ -9,7 +10,6 @@ use super::optimizer::{Update, update_tiles};
 use super::plan::Plan;
 use super::tree::{Reducer, Sum};
 use crate::kernels::Kernels;
-use crate::layers::packing::Tile;
 use crate::tensor::{Line, Tensor};
 
 /// All that training needs to carry on from the end of a round.
@@ -89,13 +89,15 @@ pub fn update_parts(
     for part @ (first, sums) in parts {
         let end = first + sums[0].values.len();
         let tiles = network.tiles[network.tiles_in(&(*first..end))].iter();
-        let lines = tiles.filter(|tile| !plan.is_frozen(tile)).map(Tile::lines);
-        overlaps.extend(lines.map(|tile| (tile.start.max(*first)..tile.end.min(end), part)));
+        for tile in tiles.filter(|tile| !plan.is_frozen(tile)) {
+            let Range { start, end: tile_end } = tile.lines();
+            overlaps.push((start.max(*first)..tile_end.min(end), tile.role, part));
+        }
     }
-    let ranges = overlaps.iter().map(|(lines, _)| lines.clone());
+    let ranges = overlaps.iter().map(|(lines, ..)| lines.clone());
     let passes = parts.first().map_or(0, |(_, sums)| sums.len());
     update_tiles(plan, values, ranges, passes, |index, state| {
-        let (lines, (first, sums)) = &overlaps[index];
+        let (lines, role, (first, sums)) = &overlaps[index];
         let lines = lines.start - first..lines.end - first;
         REDUCERS.with_borrow_mut(|[for_left, for_right]| {
             if plan.has_local_steps() {
@@ -106,7 +108,11 @@ pub fn update_parts(
             let middle = sums.partition_point(|sum| 2 * sum.node.first() < plan.shards());
             let (left, right) = sums.split_at(middle);
             let right = (!right.is_empty()).then(|| for_right.add(kernels, right, lines.clone()));
-            update.apply(kernels, state, (for_left.add(kernels, left, lines), right))
+            update.for_role(*role).apply(
+                kernels,
+                state,
+                (for_left.add(kernels, left, lines), right),
+            )
         })
     })
 }

@@ -61,7 +61,8 @@ struct Trial {
 /// than a round trip costs, and more than it costs to move the parameters.
 pub fn is_worth_splitting(plan: &Plan) -> bool {
     let samples = plan.most_round_samples();
-    plan.shards() > 1 && samples >= 256 && samples * plan.network.parameters() >= 50_000_000
+    let work = samples as u64 * plan.network.multiply_adds();
+    plan.shards() > 1 && work >= 50_000_000.max(256 * plan.network.parameters() as u64)
 }
 
 impl Team {

@@ -7,38 +7,36 @@ use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
 use itertools::Itertools;
-use lockstep_common::{Functions, Model, Network, Shape, limits, natural_order};
+use lockstep_common::recipe::LayerSpec;
+use lockstep_common::{Functions, Model, Network, Recipe, Shape, limits, natural_order};
 use lockstep_files as files;
 
 use super::arrangements::{self, Arrangement, Arrays, NamedArray};
 use super::names::{Name, Role};
+use super::state_dict;
 use crate::data::{archive::Archive, gzip, pixels};
 
 /// How to save weights so that they can be read in only one way.
 const ADVICE: &str = "name the arrays layers.0.weight, layers.0.bias, layers.1.weight and so on, \
     from the first layer to the last, and store the weights as (outputs, inputs)";
+const LAYERS_ADVICE: &str =
+    "for a PyTorch network with other layers, list them with --set layers=[...]";
 
 /// Reads safetensors, npz or a pickled dict. The file does not say what its network computes, so
-/// `functions` must. `shape` is needed unless the inputs are a grey square.
-pub fn import(path: &Path, functions: Functions, shape: Option<Shape>) -> Result<Model> {
+/// the recipe must: its `pixel_range`, its `output`, and its `layers` or else its `activation`.
+/// `shape` is needed for `layers`, and otherwise unless the inputs are a grey square.
+pub fn import(path: &Path, recipe: &Recipe, shape: Option<Shape>) -> Result<Model> {
     let stored = files::read(path, limits::FILE_BYTES)?;
     let import = || {
-        let arrays = weights_and_biases(read_arrays(&gzip::unpack(&stored)?)?)?;
-        let Arrangement { layers, is_transposed, widths } = choose(&arrays, shape)?;
-        let network = Network::new(&widths, functions)?;
-
-        let mut matrices = arrays.weights.into_iter().map(Some).collect_vec();
-        let mut parameters = Vec::with_capacity(network.parameters());
-        for (layer, &outputs) in layers.into_iter().zip(&widths[1..]) {
-            let matrix = matrices[layer.weights].take().expect("a layer comes once").array;
-            let matrix = if is_transposed { matrix.permuted(&[1, 0]) } else { matrix };
-            parameters.extend(matrix.values().map(|value| value as f32));
-            match layer.biases.map(|index| &arrays.biases[index].array) {
-                Some(biases) => parameters.extend(biases.values().map(|value| value as f32)),
-                None => parameters.extend(std::iter::repeat_n(0.0, outputs)),
+        let arrays = read_arrays(&gzip::unpack(&stored)?)?;
+        let (network, parameters) = match recipe.layers.is_empty() {
+            true => perceptron(arrays, recipe, shape)?,
+            false => {
+                let shape = shape.context("with `layers`, give the images' size with --shape")?;
+                state_dict::read(arrays, recipe, shape)?
             }
-        }
-        let (shape, classes) = (pixels::unflatten(widths[0], shape)?, widths[widths.len() - 1]);
+        };
+        let (shape, classes) = (network.image(), network.classes());
         let centred_digits = shape == Shape::MNIST && classes == 10;
         let classes = (0..classes).map(|class| class.to_string()).collect();
         let model = Model { network, shape, classes, centred_digits, parameters };
@@ -47,19 +45,52 @@ pub fn import(path: &Path, functions: Functions, shape: Option<Shape>) -> Result
     import().with_context(|| format!("cannot import {}", path.display()))
 }
 
+/// Works out the layers from the arrays.
+fn perceptron(
+    arrays: Vec<NamedArray>,
+    recipe: &Recipe,
+    shape: Option<Shape>,
+) -> Result<(Network, Vec<f32>)> {
+    let is_other = |named: &&NamedArray| !matches!(named.array.sizes.len(), 1 | 2);
+    if let Some(NamedArray { name, array }) = arrays.iter().find(is_other) {
+        let (name, sizes) = (&name.text, &array.sizes);
+        bail!(
+            "{name:?} has the sizes {sizes:?}, which no fully connected layer has; {LAYERS_ADVICE}"
+        );
+    }
+    let arrays = weights_and_biases(arrays)?;
+    let Arrangement { layers, is_transposed, widths } = choose(&arrays, shape)?;
+    let specs = LayerSpec::perceptron(&widths[1..layers.len()], recipe.activation, 0.0);
+    let shape = pixels::unflatten(widths[0], shape)?;
+    let network = Network::new(shape, &specs, widths[layers.len()], Functions::of(recipe))?;
+
+    let mut matrices = arrays.weights.into_iter().map(Some).collect_vec();
+    let mut parameters = Vec::with_capacity(network.parameters());
+    for (layer, &outputs) in layers.into_iter().zip(&widths[1..]) {
+        let matrix = matrices[layer.weights].take().expect("a layer comes once").array;
+        let matrix = if is_transposed { matrix.permuted(&[1, 0]) } else { matrix };
+        parameters.extend(matrix.values().map(|value| value as f32));
+        match layer.biases.map(|index| &arrays.biases[index].array) {
+            Some(biases) => parameters.extend(biases.values().map(|value| value as f32)),
+            None => parameters.extend(std::iter::repeat_n(0.0, outputs)),
+        }
+    }
+    Ok((network, parameters))
+}
+
 /// The arrays, in the natural order of their names.
 fn read_arrays(bytes: &[u8]) -> Result<Vec<NamedArray>> {
     let mut archive = Archive::open(bytes)?;
     let mut indices: Vec<usize> = (0..archive.names.len()).collect();
     indices.sort_by_cached_key(|&index| natural_order(&archive.names[index]));
     let (mut arrays, mut parameters, limit) = (Vec::new(), 0, limits::PARAMETERS);
+    // Batch normalization's count of steps is no part of what a network computes.
+    indices.retain(|&index| !archive.names[index].ends_with("num_batches_tracked"));
     for index in indices {
         let array = archive.read(index, (size_of::<f64>() * (limit - parameters)) as u64)?;
         let (name, sizes) = (&archive.names[index], &array.sizes);
         parameters += sizes.iter().product::<usize>();
         ensure!(parameters <= limit, "it is past the limit of {limit} parameters");
-        let is_dense = matches!(sizes.len(), 1 | 2);
-        ensure!(is_dense, "{name:?} has the sizes {sizes:?}, which no fully connected layer has");
         arrays.push(NamedArray { name: Name::new(name)?, array });
     }
     Ok(arrays)
@@ -127,7 +158,7 @@ fn not_layers_message(Arrays { weights, biases }: &Arrays) -> String {
     let describe = |named: &NamedArray| format!("{:?} {:?}", named.name.text, named.array.sizes);
     format!(
         "its arrays are not just the weights and biases of fully connected layers, in the order \
-         of their names: {}; leave out any others, {ADVICE}",
+         of their names: {}; leave out any others, {ADVICE}; {LAYERS_ADVICE}",
         weights.iter().chain(biases).map(describe).join(", ")
     )
 }

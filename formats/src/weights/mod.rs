@@ -5,3 +5,4 @@ pub mod export;
 pub mod import;
 mod names;
 mod onnx;
+mod state_dict;

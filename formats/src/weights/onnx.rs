@@ -1,7 +1,7 @@
 //! A model as ONNX.
 
-use lockstep_common::recipe::{Activation, Output};
-use lockstep_common::{Layer, Model, PixelMap};
+use lockstep_common::recipe::{Activation, LayerSpec, Output};
+use lockstep_common::{BatchNorm, Form, Model, PixelMap, Shape, Window};
 use ndarray::{ArrayViewD, aview0};
 use prost::Message;
 
@@ -15,20 +15,47 @@ pub fn encode(model: &Model) -> Vec<u8> {
     graph.append("Mul", [constant("scale".to_owned(), aview0(&scale).into_dyn())]);
     graph.append("Add", [constant("offset".to_owned(), aview0(&offset).into_dyn())]);
     let mut tensors = model.tensors().into_iter();
-    for layer in model.network.layers() {
-        match layer {
-            Layer::Dense(_) => {
-                let (name, weights) = tensors.next().expect("a dense layer has weights");
+    let mut next_tensor = || tensors.next().expect("every layer has its tensors");
+    // The pixels become a map only for a layer that needs one.
+    let mut is_map = false;
+    for stage in model.network.stages() {
+        let is_elementwise = matches!(stage.spec, LayerSpec::Activation(_) | LayerSpec::Dropout(_));
+        match (is_map, stage.output) {
+            (false, Form::Map(_)) if !is_elementwise => {
+                graph.make_map(model.shape);
+                is_map = true;
+            }
+            (true, Form::Flat(_)) => {
+                graph.append("Flatten", []);
+                is_map = false;
+            }
+            _ => {}
+        }
+        let mut next_constant = |()| {
+            let (name, values) = next_tensor();
+            constant(name, values)
+        };
+        match stage.spec {
+            LayerSpec::Convolution { window, .. } => {
+                graph.append_with("Conv", [(); 2].map(&mut next_constant), attributes(window))
+            }
+            LayerSpec::MaxPool(window) => graph.append_with("MaxPool", [], attributes(window)),
+            LayerSpec::GlobalMaxPool => graph.append("GlobalMaxPool", []),
+            LayerSpec::BatchNorm => {
+                let epsilon = Attribute { f: Some(BatchNorm::EPSILON), ..named("epsilon", FLOAT) };
+                let constants = [(); 4].map(&mut next_constant);
+                graph.append_with("BatchNormalization", constants, vec![epsilon]);
+            }
+            LayerSpec::Dense(_) => {
+                let (name, weights) = next_tensor();
                 graph.append("MatMul", [constant(format!("{name}_t"), weights.t())]);
-                let (name, biases) = tensors.next().expect("a dense layer has biases");
+                let (name, biases) = next_tensor();
                 graph.append("Add", [constant(name, biases)]);
             }
-            Layer::Activation(layer) => match layer.function {
-                Activation::Relu => graph.append("Relu", []),
-                Activation::Sigmoid => graph.append("Sigmoid", []),
-                Activation::Tanh => graph.append("Tanh", []),
-            },
-            Layer::Dropout(_) => {}
+            LayerSpec::Activation(Activation::Relu) => graph.append("Relu", []),
+            LayerSpec::Activation(Activation::Sigmoid) => graph.append("Sigmoid", []),
+            LayerSpec::Activation(Activation::Tanh) => graph.append("Tanh", []),
+            LayerSpec::Dropout(_) => {}
         }
     }
     graph.append(if functions.output == Output::Softmax { "Softmax" } else { "Sigmoid" }, []);
@@ -50,6 +77,19 @@ fn constant(name: String, array: ArrayViewD<f32>) -> Tensor {
     Tensor { dims, data_type: FLOAT, name, raw_data }
 }
 
+fn attributes(Window { kernel, stride, padding }: Window) -> Vec<Attribute> {
+    let pads = [padding, padding].concat();
+    vec![sizes("kernel_shape", &kernel), sizes("strides", &stride), sizes("pads", &pads)]
+}
+
+fn sizes(name: &str, sizes: &[usize]) -> Attribute {
+    Attribute { ints: sizes.iter().map(|&size| size as i64).collect(), ..named(name, INTS) }
+}
+
+fn named(name: &str, kind: i32) -> Attribute {
+    Attribute { name: name.to_owned(), r#type: kind, ..Attribute::default() }
+}
+
 /// Declares an input or an output: a matrix of floats with any number of rows.
 fn matrix(name: &str, columns: usize) -> Value {
     let rows = Dimension { dim_value: None, dim_param: Some("N".to_owned()) };
@@ -61,17 +101,39 @@ fn matrix(name: &str, columns: usize) -> Value {
 impl Graph {
     /// Applies an operator to the last result and to constants.
     fn append<const N: usize>(&mut self, operator: &str, constants: [Tensor; N]) {
+        self.append_with(operator, constants, Vec::new());
+    }
+
+    fn append_with<const N: usize>(
+        &mut self,
+        operator: &str,
+        constants: [Tensor; N],
+        attribute: Vec<Attribute>,
+    ) {
         let mut input = vec![self.node.last().map_or("pixels", |last| &last.output).to_owned()];
         input.extend(constants.iter().map(|constant| constant.name.clone()));
         self.initializer.extend(constants);
         let output = format!("{}_{}", operator.to_lowercase(), self.node.len());
-        self.node.push(Node { input, output, op_type: operator.to_owned() });
+        self.node.push(Node { input, output, op_type: operator.to_owned(), attribute });
+    }
+
+    /// Turns rows of pixels into (N, channels, height, width).
+    fn make_map(&mut self, Shape { height, width, channels }: Shape) {
+        let shape = [-1, height as i64, width as i64, channels as i64];
+        let (name, raw_data) = ("image_shape".to_owned(), bytemuck::cast_slice(&shape).to_vec());
+        self.append("Reshape", [Tensor { dims: vec![4], data_type: INT64, name, raw_data }]);
+        self.append_with("Transpose", [], vec![sizes("perm", &[0, 3, 1, 2])]);
     }
 }
 
 // The fields of the ONNX format that a plain network needs, by their numbers in its specification.
 
+/// A type of tensor, and of attribute.
 const FLOAT: i32 = 1;
+/// A type of tensor.
+const INT64: i32 = 7;
+/// A type of attribute.
+const INTS: i32 = 7;
 
 #[derive(Message)]
 struct OnnxModel {
@@ -123,6 +185,20 @@ struct Node {
     output: String,
     #[prost(string, tag = 4)]
     op_type: String,
+    #[prost(message, repeated, tag = 5)]
+    attribute: Vec<Attribute>,
+}
+
+#[derive(Message)]
+struct Attribute {
+    #[prost(string, tag = 1)]
+    name: String,
+    #[prost(float, optional, tag = 2)]
+    f: Option<f32>,
+    #[prost(int64, repeated, tag = 8)]
+    ints: Vec<i64>,
+    #[prost(int32, tag = 20)]
+    r#type: i32,
 }
 
 #[derive(Message)]

@@ -109,7 +109,8 @@ async fn evaluation(State(models): State<Models>, Path(id): Path<String>) -> Ans
             let image = BASE64_STANDARD.encode(test.image(sample));
             json!({"index": sample, "label": label, "predicted": predicted, "image": image})
         };
-        let shown = evaluation.mistakes.iter().take(MAX_MISTAKES.min(images_that_fit(&model)));
+        let shown =
+            evaluation.mistakes.iter().take(MAX_MISTAKES.min(IMAGE_BYTES / model.shape.pixels()));
         Ok(json!({
             "classes": model.classes,
             "shape": model.shape,
@@ -122,19 +123,17 @@ async fn evaluation(State(models): State<Models>, Path(id): Path<String>) -> Ans
     Ok(Json(answer.await??))
 }
 
-/// The weights of the first layer's first units, as images. In each, 128 stands for zero, and 1 or
-/// 255 for the largest weight.
+/// The weights of the first layer's first units or filters, as images. In each, 128 stands for zero,
+/// and 1 or 255 for the largest weight.
 async fn weights(State(models): State<Models>, Path(id): Path<String>) -> Answer<Json<Value>> {
     let answer = models.with_model(id, |model| {
-        let (_, weights) = &model.tensors()[0];
-        let shown = weights.outer_iter().take(MAX_UNITS.min(images_that_fit(&model)));
-        let images = shown.map(|unit| {
+        let (shape, units) = model.first_weights();
+        let images = units.iter().take(MAX_UNITS.min(IMAGE_BYTES / shape.pixels())).map(|unit| {
             let largest = unit.fold(f32::MIN_POSITIVE, |largest, weight| largest.max(weight.abs()));
             let bytes = unit.iter().map(|weight| (128.5 + 127.0 * (weight / largest)) as u8);
             BASE64_STANDARD.encode(bytes.collect::<Vec<_>>())
         });
-        let images: Vec<_> = images.collect();
-        Ok(json!({"shape": model.shape, "units": weights.shape()[0], "images": images}))
+        Ok(json!({"shape": shape, "units": units.len(), "images": images.collect::<Vec<_>>()}))
     });
     Ok(Json(answer.await??))
 }
@@ -180,8 +179,4 @@ impl Models {
             }
         }
     }
-}
-
-fn images_that_fit(model: &Model) -> usize {
-    IMAGE_BYTES / model.shape.pixels()
 }
