@@ -220,6 +220,17 @@ def use_the_model(cluster, browser, best):
     browser.says("#prediction", "not a whole PNG")
 
 
+def see_a_convolutions_filters(cluster, browser):
+    job = cluster.json("submit cnn --set steps=30 --wait")["job"]
+    browser.get(cluster.run("dashboard").strip())
+    browser.says("#jobs", job[:6])
+    next(row for row in browser.all("#jobs .link") if "cnn" in row.text).click()
+    browser.says("#model-name", job)
+    browser.has("#weights canvas", 16)
+    assert browser.one("#weights canvas").get_attribute("width") == "5"
+    browser.shoot("filters")
+
+
 def look_on_a_phone_in_the_dark(browser):
     def brightness():
         colour = browser.one("body").value_of_css_property("background-color")
@@ -272,6 +283,7 @@ def main():
             read_a_learning_curve(cluster, browser)
             use_the_model(cluster, browser, compare_a_sweep(cluster, browser))
             look_on_a_phone_in_the_dark(browser)
+            see_a_convolutions_filters(cluster, browser)
             lose_the_coordinator(cluster, browser, coordinator)
         except Exception:
             print(browser.one("body").text, *browser.get_log("browser"), sep="\n", file=sys.stderr)

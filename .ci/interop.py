@@ -13,7 +13,7 @@ import subprocess
 import sys
 import tempfile
 from collections import OrderedDict
-from itertools import count, pairwise
+from itertools import count, pairwise, product
 from pathlib import Path
 
 import numpy as np
@@ -29,6 +29,7 @@ from safetensors.torch import load_file, save_file
 sys.path.append(str(Path(__file__).resolve().parent.parent / "bench"))
 import handwriting
 from contenders import MNIST
+from layers_torch import build_sequential
 from peer import read_samples
 
 BINARY = Path(sys.argv[1]).resolve()
@@ -74,6 +75,10 @@ def assert_agrees(model, probabilities):
     assert ours.shape == (10_000, 10) and np.abs(ours - probabilities).max() < 2e-5
 
 
+def with_tensors(network):
+    return [module for module in network if module.state_dict()]
+
+
 def check_onnx_runtime_and_pytorch_agree(model):
     onnx = saved(lambda path: lockstep("export", model, "--out", path), ".onnx")
     assert_agrees(model, onnxruntime.InferenceSession(onnx).run(None, {"pixels": TEST.images})[0])
@@ -81,9 +86,16 @@ def check_onnx_runtime_and_pytorch_agree(model):
     tensors, about = load_file(model), json.loads(safe_open(model, "pt").metadata()["lockstep"])
     black, white = about["pixel_range"]
     x = torch.from_numpy(TEST.images) / 255 * (white - black) + black
-    for layer in range(len(tensors) // 2):
-        x = getattr(torch, about["activation"])(x) if layer else x
-        x = x @ tensors[f"layers.{layer}.weight"].T + tensors[f"layers.{layer}.bias"]
+    if about["format"] == 1:
+        for layer in range(len(tensors) // 2):
+            x = getattr(torch, about["activation"])(x) if layer else x
+            x = x @ tensors[f"layers.{layer}.weight"].T + tensors[f"layers.{layer}.bias"]
+    else:
+        network = build_sequential(about["layers"], (28, 28, 1), 10).eval()
+        for number, module in enumerate(with_tensors(network)):
+            names = (name for name in module.state_dict() if name != "num_batches_tracked")
+            module.load_state_dict({name: tensors[f"layers.{number}.{name}"] for name in names})
+        x = network(x.reshape(-1, 1, 28, 28)).detach()
     assert_agrees(model, (x.softmax(1) if about["output"] == "softmax" else x.sigmoid()).numpy())
 
     npz = np.load(saved(lambda path: lockstep("export", model, "--out", path), ".npz"))
@@ -127,6 +139,80 @@ def check_imports():
     assert "not just the weights" in refusal("import", extra, "--out", out)
     own_format = saved(lambda path: torch.save(named(by_role), path))
     assert "safetensors" in refusal("import", own_format, "--out", out)
+
+
+def dropout_draws(sample):
+    """The first 16-bit numbers of a sample's ChaCha8 stream, for seed 0 and the first epoch."""
+    key = np.array([0, 5, 0, sample], "<u8").tobytes()
+    first = np.tile(np.frombuffer(b"expand 32-byte k" + key + bytes(16), "<u4")[:, None], 64)
+    first[12] = range(64)
+    words = first.copy()
+    for slant, a in product([0, 1] * 4, range(4)):
+        b, c, d = (4 * row + (a + row * slant) % 4 for row in (1, 2, 3))
+        for total, addend, turned, bits in [(a, b, d, 16), (c, d, b, 12), (a, b, d, 8), (c, d, b, 7)]:
+            words[total] += words[addend]
+            value = words[turned] ^ words[total]
+            words[turned] = value << bits | value >> (32 - bits)
+    return (words + first).T.copy().view("<u2").ravel()
+
+
+def check_ten_steps_of_every_layer():
+    layers = ["conv(6, (3, 5), padding=1)", "batch_norm", "relu", "max_pool(3, stride=1, padding=1)"]
+    layers += ["conv(20, 3, stride=2, padding=2)", "max_pool(2)", "tanh", "dropout(0.25)"]
+    layers += ["conv(8, 2)", "sigmoid", "global_max_pool", "dense(12)", "batch_norm", "relu"]
+    torch.manual_seed(0)
+    x, y = torch.randint(256, (400, 9, 14, 3), dtype=torch.uint8), torch.arange(400) % 4
+    data = saved(lambda path: np.savez(path, x_train=x, y_train=y, x_test=x, y_test=y), ".npz")
+    inputs = x.permute(0, 3, 1, 2).double() / 255
+
+    def imported_from(network, layers):
+        weights = saved(lambda path: save_file(network.state_dict(), path))
+        return imported(weights, "--shape", "9x14x3", "--set", f"layers={layers}")
+
+    def assert_predicts_as(network, model):
+        expected = network.double().eval()(inputs).softmax(1).detach().numpy()
+        ours = [answer["probabilities"] for answer in lockstep("predict", model, data, "--json")]
+        onnx = saved(lambda path: lockstep("export", model, "--out", path), ".onnx")
+        pixels = {"pixels": x.flatten(1).float().numpy()}
+        for found in (ours, onnxruntime.InferenceSession(onnx).run(None, pixels)[0]):
+            assert np.abs(found - expected).max() < 2e-5
+
+    for few in (["dense(5)", "relu"], ["tanh", "batch_norm", "conv(3, 2)", "dense(5)"]):
+        network = build_sequential(few, (9, 14, 3), 4)
+        assert_predicts_as(network, imported_from(network, few))
+
+    network = build_sequential(layers, (9, 14, 3), 4)
+    start = imported_from(network, layers)
+    settings = ["steps=10", "batch_size=40", "shuffle=false", "learning_rate=0.05", "momentum=0.5"]
+    flags = [word for setting in [f"layers={layers}", *settings] for word in ("--set", setting)]
+    recipe = saved(lambda path: path.write_text("weight_decay = 0.01"))
+    model = train(recipe, *flags, "--data", data, "--from", start)["model"]
+
+    optimizer = torch.optim.SGD(network.double().parameters(), 0.05, 0.5, weight_decay=0.01)
+    for step, samples in enumerate(torch.arange(400).split(40)):
+        values = inputs[samples]
+        for module in network:
+            # This momentum is PyTorch's 0.1, corrected for the running statistics' start.
+            module.momentum = 0.1 / (1 - 0.9 ** (step + 1))
+            if isinstance(module, torch.nn.Dropout):
+                # Lockstep draws position by position, for channels that fill whole lines of 16.
+                draws = np.stack([dropout_draws(sample)[: 3 * 4 * 32] for sample in samples])
+                is_kept = draws.reshape(40, 3, 4, 32)[..., :20].transpose(0, 3, 1, 2) >= 2**14
+                values = values * torch.from_numpy(is_kept) / 0.75
+            else:
+                values = module(values)
+        optimizer.zero_grad()
+        torch.nn.functional.cross_entropy(values, y[samples]).backward()
+        optimizer.step()
+
+    before, after, modules = load_file(start), load_file(model), with_tensors(network)
+    assert len(after) == 18
+    for name, found in after.items():
+        _, number, tensor = name.split(".")
+        expected = getattr(modules[int(number)], tensor).detach()
+        error, moved = ((expected - values).abs().max() for values in (found, before[name]))
+        assert error < 1e-3 * moved + 1e-6, (name, error, moved)
+    assert_predicts_as(network, model)
 
 
 def check_data_forms():
@@ -208,6 +294,10 @@ def check_pictures(model):
 quick = train()["model"]
 check_onnx_runtime_and_pytorch_agree(quick)
 check_onnx_runtime_and_pytorch_agree(train("sigmoid-online", "--set", "epochs=1")["model"])
+cnn = train("cnn")
+assert cnn["test_accuracy"] >= 0.99, cnn
+check_onnx_runtime_and_pytorch_agree(cnn["model"])
+check_ten_steps_of_every_layer()
 if SAMPLE_WEIGHTS:
     check_the_sample_weights()
 check_imports()

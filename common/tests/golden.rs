@@ -49,7 +49,10 @@ const GOLDEN: [(&str, &str); 15] = [
          layers=['max_pool(4)','conv(6,3)','batch_norm','relu','max_pool(2)']",
         "7e13d76dde744e34",
     ),
-    ("steps=3 batch_size=5 shards=4 layers=['dense(20)','batch_norm','tanh','dense(9)']", "ae469ae06edad74f"),
+    (
+        "steps=3 batch_size=5 shards=4 layers=['dense(20)','batch_norm','tanh','dense(9)']",
+        "ae469ae06edad74f",
+    ),
     // The same network as `hidden=[70,50] activation=tanh` above, and so the same bits.
     (
         "steps=3 layers=['dense(70)','tanh','dense(50)','tanh'] pixel_range=[0,255]",

@@ -107,9 +107,12 @@ fn random_job(random: &mut Random, number: u64, is_large: bool) -> Arc<Job> {
     let diverging = "'sgd'\nweight_decay = 1000";
     let optimizer =
         if is_large || random.below(8) > 0 { usual[random.below(3) as usize] } else { diverging };
+    let network = match optimizer.contains("momentum") {
+        true => format!("layers = ['conv({}, 3, 2)', 'batch_norm', 'max_pool(2)']", 3 + number),
+        false => format!("hidden = [{}]", 6 + 11 * number),
+    };
     let recipe = format!(
-        "hidden = [{}]\nepochs = {}\nbatch_size = {batch}\nshards = {shards}\noptimizer = {optimizer}\nsync_every = {}",
-        6 + 11 * number,
+        "{network}\nepochs = {}\nbatch_size = {batch}\nshards = {shards}\noptimizer = {optimizer}\nsync_every = {}",
         if is_large { 4 } else { 8 },
         [1, 1, 1, 2, 3, 100][random.below(6) as usize]
     );

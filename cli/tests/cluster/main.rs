@@ -2,6 +2,7 @@
 
 mod adders;
 mod chaos;
+mod convolution;
 mod damage;
 mod download;
 mod faults;
