@@ -27,6 +27,6 @@ pub const RECIPE_BYTES: u64 = 64 << 10;
 pub const MODEL_BYTES: u64 = 4 * PARAMETERS as u64 + (1 << 20);
 /// Room for the parameters, two moments and the history.
 pub const CHECKPOINT_BYTES: u64 = 3 * MODEL_BYTES;
-/// A CSV, Parquet, npz or pickle file, and also what it unpacks to.
+/// A CSV, Parquet, npz, pickle or tar file, and also what it unpacks to.
 pub const FILE_BYTES: u64 = 2 << 30;
 pub const PICTURE_PIXELS: u64 = 100_000_000;

@@ -94,7 +94,7 @@ impl GpuJob {
         let run_steps = equal_parts(epoch_steps, RUN_STEPS.min(longest / step_rows));
         let input_steps = equal_parts(run_steps, INPUT_FLOATS / (step_rows * plan.shape.pixels()));
         let largest_set = evaluation_sets.iter().map(|set| set.len()).max().unwrap_or(1);
-        let widths: usize = plan.network.widths().into_iter().map(Line::count).sum();
+        let widths = plan.network.activation_lines();
         let evaluation_rows = equal_parts(largest_set, EVALUATION_FLOATS / Line::FLOATS / widths);
 
         let (mut arena, tuner) = (Arena::new(driver.clone()), Tuner::new(driver.clone(), tiles));

@@ -122,10 +122,14 @@ impl Network {
         Block::for_evaluation(&self.forms, self.layers.len(), capacity)
     }
 
+    /// One sample's inputs and activations.
+    pub fn activation_lines(&self) -> usize {
+        self.forms.iter().map(|form| form.lines()).sum()
+    }
+
     /// One sample's activations and deltas in training, with what the layers save.
     pub(crate) fn sample_lines(&self) -> usize {
-        let lines: usize = self.forms.iter().map(|form| form.lines()).sum();
-        2 * lines - self.forms[0].lines() + self.saved_lines
+        2 * self.activation_lines() - self.forms[0].lines() + self.saved_lines
     }
 
     /// The gradients that each block keeps.
