@@ -98,30 +98,15 @@ def run_epochs(
     *,
     report: bool = True,
 ) -> None:
-    """Shuffles for each epoch. `train_epoch` gets the sample numbers as (steps, batch_size)."""
-    rng, samples = np.random.default_rng(1), len(job.train.labels)
+    """Times each epoch with its shuffle and its evaluation, and prints Lockstep's JSON lines.
 
-    def shuffle_and_train() -> None:
-        train_epoch(rng.permutation(samples).reshape(-1, job.workload.batch_size))
-
-    time_epochs(job, shuffle_and_train, count_correct, report=report)
-
-
-def time_epochs(
-    job: Job,
-    train_epoch: Callable[[], None],
-    count_correct: Callable[[], int],
-    *,
-    report: bool = True,
-) -> None:
-    """Times each epoch with its evaluation, and prints Lockstep's JSON lines.
-
-    `count_correct` classifies the test set; having to return a number makes an asynchronous
-    library finish its work.
+    `train_epoch` gets the sample numbers as (steps, batch_size). `count_correct` classifies the
+    test set; having to return a number makes an asynchronous library finish its work.
     """
+    rng = np.random.default_rng(1)
     for epoch in range(1, job.workload.epochs + 1):
         start = time.perf_counter()
-        train_epoch()
+        train_epoch(rng.permutation(len(job.train.labels)).reshape(-1, job.workload.batch_size))
         accuracy = count_correct() / len(job.test.labels)
         seconds = time.perf_counter() - start
         if report:

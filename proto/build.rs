@@ -28,8 +28,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let mut builder = tonic_prost_build::configure()
         .bytes(".")
         .btree_map(".")
-        .boxed(".lockstep.v1.Hello.machine")
-        .boxed(".lockstep.v1.Hello.gpu");
+        .boxed(".lockstep.v1.Hello.machine");
     for message in JSON_MESSAGES {
         let derive = "#[derive(serde::Serialize, serde::Deserialize)]";
         builder = builder.message_attribute(format!(".lockstep.v1.{message}"), derive);

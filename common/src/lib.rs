@@ -15,17 +15,6 @@
 
 pub mod limits;
 
-/// What a back end for another device needs, to compute what the processor does.
-pub mod device {
-    pub use crate::data::distortion::Distorter;
-    pub use crate::data::shards::ShuffledShards;
-    pub use crate::layers::dropout::Dropout;
-    pub use crate::layers::packing::Packing;
-    pub use crate::train::backend::{Backend, Declined, Device, Shards, Stepped};
-    pub use crate::train::optimizer::{Rule, Update};
-    pub use crate::train::tree::shard_loss;
-}
-
 mod data;
 mod kernels;
 mod layers;
@@ -37,7 +26,7 @@ mod train;
 pub use data::dataset::{Data, Dataset, all_names, natural_order};
 pub use data::image::{PixelMap, Shape};
 pub use kernels::Kernels;
-pub use layers::{batch_norm::BatchNorm, block::Form, layer::Layer, window::Window};
+pub use layers::{batch_norm::BatchNorm, block::Form, window::Window};
 pub use model::builder::Stage;
 pub use model::file::Model;
 pub use model::network::{Functions, Network};

@@ -73,12 +73,12 @@ fn job(settings: &str) -> Job {
 /// that end inside tiles, out of order.
 fn train_by_shard(job: &Job) -> State {
     let (plan, kernels) = (&job.plan, Kernels::vector());
-    let (mut trainer, mut state) = (job.trainer(&kernels).unwrap(), job.first_state());
+    let (mut trainer, mut state) = (job.trainer(kernels), job.first_state());
     let mut published = state.parameters(plan);
     while state.step < plan.steps() {
         let nodes = (0..plan.shards()).map(|shard| Node::new(shard, 1, plan.shards()).unwrap());
         let (sums, losses): (Vec<Sum>, Vec<f64>) =
-            nodes.clone().map(|node| trainer.sum(&published, state.step, node).unwrap()).unzip();
+            nodes.clone().map(|node| trainer.sum(&published, state.step, node)).unzip();
         let part = |lines: std::ops::Range<usize>| {
             let slice = |sum: &Sum| Sum { values: sum.values.slice(lines.clone()), ..*sum };
             (lines.start, sums.iter().map(slice).collect())
@@ -118,7 +118,7 @@ fn fingerprints_are_golden_on_any_kernels_and_threads() {
 #[test]
 fn the_self_check_is_golden() {
     for kernels in Kernels::available() {
-        assert_eq!(self_check(&kernels).unwrap(), "60c1a2227040360f");
+        assert_eq!(self_check(kernels).unwrap(), "60c1a2227040360f");
     }
 }
 

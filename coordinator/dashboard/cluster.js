@@ -18,9 +18,9 @@ export function showWorkers({ workers, warnings }) {
   // Every shard of a running job has an owner, so its workers' shards add up to the job's.
   const shardsOf = new Map();
   for (const { job, shards } of workers) shardsOf.set(job, (shardsOf.get(job) ?? 0) + shards.length);
-  const row = ({ name, state, job, shards, reason, samples_per_second, threads, transport, is_adder, gpu }) =>
+  const row = ({ name, state, job, shards, reason, samples_per_second, threads, transport, is_adder }) =>
     element("tr", { "data-state": state },
-      element("td", { title: `${gpu ?? plural(threads, "thread")}, over ${transport}` }, name, gpu && element("small", {}, " GPU")),
+      element("td", { title: `${plural(threads, "thread")}, over ${transport}` }, name),
       cell(chip(state), is_adder && element("small", { title: "It adds a part of the other workers' sums" }, " adder")),
       cell(shards.length > 0 ? shardBar(shards, shardsOf.get(job)) : element("span", { class: "muted" }, reason)),
       cell(element("code", {}, job.slice(0, 6))),

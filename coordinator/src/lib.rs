@@ -29,6 +29,7 @@ pub mod core {
     pub use crate::messages::{Action, Effect, Event, RunId, SaveError};
     pub use crate::placement::worker::{Profile, WorkerId};
     pub use crate::record::{Checkpoint, Outcome, Progress, Record};
+    pub use crate::run::evaluator::score;
     pub use crate::scheduler::{cluster::Cluster, queue::JobQueue, status::status};
     pub use crate::store::checkpoint::{decode as decode_checkpoint, encode as encode_checkpoint};
     pub use crate::time::Time;

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use lockstep_common::{Job, Kernels, Line, PartSums, Tensor, evaluate, update_parts};
+use lockstep_common::{Job, Kernels, Line, PartSums, Tensor, update_parts};
 use lockstep_jobs::{Epoch, Scores, Submission, Ticket};
 use lockstep_proto::wire::{order, report};
 use lockstep_proto::{Publisher, Transport};
@@ -54,20 +54,15 @@ pub enum Action {
 pub enum Effect {
     /// Loads the job and its checkpoint.
     Open(Box<Ticket>),
-    Evaluate(Evaluation),
+    /// Scores these parameters, with `with_train` on the training set too.
+    Evaluate {
+        parameters: Tensor,
+        with_train: bool,
+    },
     Save(Checkpoint),
     Announce(Notice),
     /// The run's last effect. If the job has failed, it carries the progress to store.
     Close(Option<Progress>),
-}
-
-/// The scoring of a job's parameters.
-pub struct Evaluation {
-    pub parameters: Tensor,
-    /// Whether on the training set too.
-    pub with_train: bool,
-    /// The right answers in each evaluation set, if a GPU has counted them.
-    pub correct: Vec<u64>,
 }
 
 /// Adds some parts of a round's sums, and applies the optimizer to them.
@@ -125,21 +120,6 @@ impl Action {
     /// An order that carries no tensor.
     pub(crate) fn order(worker: WorkerId, order: order::Kind) -> Self {
         Self::Send(worker, order, Tensor::default())
-    }
-}
-
-impl Evaluation {
-    pub fn compute(self, job: &Job, kernels: Kernels) -> Scores {
-        let Self { parameters, with_train, correct } = self;
-        let mut accuracies = job.evaluation_sets().enumerate().map(|(index, set)| {
-            let count = || evaluate(kernels, &job.plan.network, &parameters, set).correct();
-            correct.get(index).copied().unwrap_or_else(count) as f64 / set.len() as f64
-        });
-        Scores {
-            test_accuracy: accuracies.next().expect("a job has a test set"),
-            validation_accuracy: accuracies.next(),
-            train_accuracy: with_train.then(|| job.train_accuracy(kernels, &parameters)),
-        }
     }
 }
 

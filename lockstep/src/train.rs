@@ -1,7 +1,6 @@
 //! Trains one job, with a coordinator and a worker inside this process.
 
 use std::path::Path;
-use std::sync::Arc;
 use std::thread::JoinHandle;
 use std::time::Duration;
 
@@ -60,7 +59,7 @@ async fn run_cluster(job: Job, folder: &Path, report: UnboundedSender<Epoch>) ->
         token: TokenSource::Given(local.token.clone()),
         name: "local".to_owned(),
         threads: size.threads,
-        device: Arc::new(kernels),
+        kernels,
         cache_bytes: 0,
         memory_bytes: u64::MAX,
         shared_memory: shared,

@@ -12,7 +12,7 @@ impl wire::Hello {
         Ok(Self {
             protocol_version: PROTOCOL_VERSION,
             arithmetic_version: ARITHMETIC_VERSION,
-            self_check: lockstep_common::self_check(&kernels)?,
+            self_check: lockstep_common::self_check(kernels)?,
             machine: wire::Machine::of_this_process().map(Box::new),
             ..Self::default()
         })
@@ -32,7 +32,6 @@ impl wire::Plan {
             image_channels: plan.shape.channels as u32,
             classes: plan.classes as u32,
             samples: plan.samples as u64,
-            evaluation_samples: job.evaluation_sets().map(|set| set.len() as u64).collect(),
         }
     }
 

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use lockstep_common::{Job, Kernels, Purpose, Random, Sum};
-use lockstep_coordinator::core::{Event, Outcome, Progress};
+use lockstep_coordinator::core::{Event, Outcome, Progress, score};
 use lockstep_jobs::{DesiredState, Epoch, Spread};
 use rayon::prelude::*;
 
@@ -122,19 +122,17 @@ fn random_job(random: &mut Random, number: u64, is_large: bool) -> Arc<Job> {
 fn undisturbed(job: &Job) -> Trace {
     let (plan, kernels) = (&job.plan, Kernels::vector());
     let (mut trainer, mut state, mut epochs) =
-        (job.trainer(&kernels).unwrap(), job.first_state(), Vec::new());
-    trainer.resume(&mut state).unwrap();
+        (job.trainer(kernels), job.first_state(), Vec::new());
     while state.step < plan.steps() {
-        if let Err(diverged) = trainer.advance(&mut state, plan.steps()) {
+        if let Err(diverged) = trainer.step(&mut state) {
             return (epochs, Outcome::Failed { reason: diverged.to_string() });
         }
         if plan.is_epoch_end(state.step) {
-            let accuracy = trainer.count_correct().unwrap()[0] as f64 / job.test.len() as f64;
+            let accuracy = score(job, kernels, &state.parameters(plan), false).test_accuracy;
             let loss = state.epoch_loss / state.epoch_samples as f64;
             epochs.push((plan.epochs_in(state.step), state.epoch_samples, loss, accuracy));
         }
     }
-    let state = job.train_alone(kernels).unwrap();
     (epochs, Outcome::Done { fingerprint: job.model(&state).fingerprint() })
 }
 
@@ -172,8 +170,8 @@ fn join(world: &mut World) {
     if plan.shards() > 16 || world.timeline.random.below(3) == 0 {
         process.cache_bytes = world.timeline.random.below(4) * plan.shard_bytes(0) as u64;
     }
-    let has_gpu = world.processes.len() % 3 == 1;
-    world.add(if has_gpu { process.with_gpu(&[]) } else { process });
+
+    world.add(process);
 }
 
 fn inject_fault(world: &mut World) {

@@ -116,24 +116,3 @@ fn a_long_update_holds_up_neither_the_status_nor_another_job() {
     let steps: Vec<_> = world.status().jobs.iter().map(|job| job.step).collect();
     assert!(steps[0] < 5 && steps[1] > 130, "{steps:?}");
 }
-
-#[test]
-fn jobs_that_a_gpu_has_declined_hold_up_no_others_and_go_to_a_processor() {
-    let mut world = cluster(13, 1, Spread::Auto, 0);
-    let ids: Vec<_> = world.jobs.iter().map(|stored| stored.job.id.clone()).collect();
-    let declined: Vec<_> = ids[..12].iter().map(String::as_str).collect();
-    world.add(Process::new(millis(1)).with_gpu(&declined));
-    world.run_for(Duration::from_secs(30));
-    let status = world.status();
-    for job in &status.jobs {
-        let is_declined = declined.contains(&&*job.id);
-        assert_eq!((job.is_declined, job.state == "done"), (is_declined, !is_declined));
-        assert_eq!(job.reason == "every worker has declined it: no room", is_declined);
-    }
-    assert!(status.workers[0].reason.starts_with("it has declined job"));
-    world.add(Process::new(millis(1)));
-    world.run_for(Duration::from_secs(600));
-    let status = world.status();
-    assert!(status.jobs.iter().all(|job| job.state == "done"));
-    assert_eq!(status.workers[0].samples, 6400);
-}

@@ -245,12 +245,7 @@ fn a_lease_whose_last_snapshot_skips_an_epoch_is_refused() {
         world.tell(Event::Report(id, report::Kind::Progress(progress), Tensor::default()));
     }
     let state = State { step: 200, epoch_samples: 6400, ..world.jobs[0].job.first_state() };
-    let snapshot = wire::Snapshot {
-        assignment: 0,
-        totals: Some((&state).into()),
-        is_last: true,
-        correct: Vec::new(),
-    };
+    let snapshot = wire::Snapshot { assignment: 0, totals: Some((&state).into()), is_last: true };
     world.tell(Event::Report(id, report::Kind::Snapshot(snapshot), state.values));
     assert!(world.refusals[0].contains("to step 200 without a snapshot"), "{:?}", world.refusals);
     assert!(steps(&mut world) > 500);

@@ -3,12 +3,9 @@
 
 use std::collections::{BTreeSet, VecDeque};
 use std::path::Path;
-use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::Result;
-use lockstep_common::device::{Backend, Device};
-use lockstep_common::{Dataset, Kernels, Plan};
+use lockstep_common::{Dataset, Kernels};
 use lockstep_coordinator::core::{Time, WorkerId};
 use lockstep_proto::wire::{self, report};
 use lockstep_proto::{Offer, Payload};
@@ -44,8 +41,6 @@ pub struct Process {
     pub busy_until: [Time; 2],
     /// Lines to leave out of each tensor that it sends.
     pub lines_cut: usize,
-    /// What its greeting says of its GPU.
-    pub gpu: Option<Box<wire::Gpu>>,
     pub connection: Option<WorkerId>,
     /// What came while it was frozen.
     pub backlog: Vec<(WorkerId, Wake)>,
@@ -73,27 +68,6 @@ pub struct Surroundings<'a> {
     pub fetch: &'a dyn Fn(&str, u32) -> Option<Dataset>,
 }
 
-/// It computes on the processor, but is treated as a GPU.
-struct PretendedGpu;
-
-impl Device for PretendedGpu {
-    fn name(&self) -> String {
-        "pretended".to_owned()
-    }
-
-    fn kernels(&self) -> Kernels {
-        Kernels::vector()
-    }
-
-    fn is_gpu(&self) -> bool {
-        true
-    }
-
-    fn open(&self, plan: &Plan, evaluation_sets: &[Arc<Dataset>]) -> Result<Box<dyn Backend>> {
-        self.kernels().open(plan, evaluation_sets)
-    }
-}
-
 impl Process {
     pub fn new(time_per_sample: Duration) -> Self {
         Self {
@@ -112,28 +86,19 @@ impl Process {
             frozen_until: Time::ZERO,
             busy_until: [Time::ZERO; 2],
             lines_cut: 0,
-            gpu: None,
             connection: None,
             backlog: Vec::new(),
             shards_fetched: 0,
             snapshots_sent: 0,
             parts_sent_to_peers: 0,
-            worker: Worker::new(Arc::new(Kernels::vector())),
-            computer: Computer::new(Arc::new(Kernels::vector())),
+            worker: Worker::new(Kernels::vector()),
+            computer: Computer::new(Kernels::vector()),
             commands: VecDeque::new(),
             is_idle: true,
             piece: None,
             queued: VecDeque::new(),
             sending_until: Time::ZERO,
         }
-    }
-
-    /// The same with a GPU, which has declined the jobs of these ids.
-    pub fn with_gpu(self, declined: &[&str]) -> Self {
-        let declined = declined.iter().map(|&job| (job.to_owned(), "no room".to_owned())).collect();
-        let (device, name) = (Arc::new(PretendedGpu), PretendedGpu.name());
-        let (worker, computer) = (Worker::new(device.clone()), Computer::new(device));
-        Self { gpu: Some(wire::Gpu { name, declined }.into()), worker, computer, ..self }
     }
 
     /// Sends it something of so many bytes over its link.
@@ -168,7 +133,7 @@ impl Process {
                 actions.extend(self.worker.fetched((around.fetch)(&job, shard)).unwrap());
             }
             Wake::Terminate if self.worker.is_leaving() => {}
-            Wake::Terminate => actions.push_back(self.worker.leave(String::new())),
+            Wake::Terminate => actions.push_back(self.worker.leave()),
             Wake::Computed => actions.extend(self.finish_piece(timeline, id)),
             Wake::Parcel(..) | Wake::Reached(_) if self.worker.is_leaving() => {}
             Wake::Parcel(part, values) => actions.extend(self.worker.deliver(part, values)),
@@ -201,8 +166,7 @@ impl Process {
                 }
                 Action::Fetch(job, shard) => {
                     self.shards_fetched += 1;
-                    let transfer = self.time_per_byte
-                        * (job.shard_samples(shard) * (job.plan.shape.pixels() + 2)) as u32;
+                    let transfer = self.time_per_byte * job.plan.shard_bytes(shard) as u32;
                     let delay = transfer + timeline.up_to(millis(40));
                     timeline.after(
                         delay,
@@ -248,14 +212,12 @@ impl Process {
                 None => return,
                 Some(Command::Compute(task)) => {
                     let time = self.time_per_sample * task.next_samples() as u32;
-                    (self.piece, self.is_idle) =
-                        (Some((self.computer.compute(task).unwrap(), time)), false);
+                    (self.piece, self.is_idle) = (Some((self.computer.compute(task), time)), false);
                     return timeline.after(time, Happening::Wake(self.index, id, Wake::Computed));
                 }
                 Some(Command::FreeMemory) => self.computer.free_memory(),
-                Some(Command::Leave(leave)) => {
-                    let leave = report::Kind::Leave(leave.clone());
-                    self.send(timeline, id, (leave, Payload::None));
+                Some(Command::Leave) => {
+                    self.send(timeline, id, (report::Kind::Leave(wire::Leave {}), Payload::None));
                 }
             }
             self.commands.pop_front();
@@ -267,9 +229,9 @@ impl Process {
         self.queued.retain(|&taken_at| taken_at > timeline.now);
         let ((piece, compute), is_link_busy) =
             (self.piece.take().unwrap(), !self.queued.is_empty());
-        let Some(Command::Compute(task)) = self.commands.front_mut() else { unreachable!() };
-        let (has_route, spent) = (task.has_route, Spent { compute, ..Spent::default() });
-        let (reports, is_over) = self.computer.report(task, piece, spent, is_link_busy).unwrap();
+        let (task, spent) = (self.task().unwrap(), Spent { compute, ..Spent::default() });
+        let (has_route, (reports, is_over)) =
+            (task.has_route, task.report(piece, spent, is_link_busy));
         let mut actions = Vec::new();
         for report in reports {
             match has_route {

@@ -235,7 +235,6 @@ impl World {
                     cache_bytes,
                     memory_bytes,
                     machine: None,
-                    gpu: process.gpu.clone(),
                 };
                 self.tell(Event::Joined(id, profile));
             }
@@ -245,7 +244,7 @@ impl World {
     fn wake(&mut self, process: usize, id: WorkerId, wake: Wake) {
         let fetch = |job: &str, shard| {
             let (job, _) = self.coordinator.as_ref()?.cluster.open_job(job)?;
-            Some(job.shard(shard, 0..job.shard_samples(shard)?))
+            Some(job.shard(shard, 0..job.plan.shard_samples(shard)))
         };
         let (timeline, shared_memory) = (&mut self.timeline, self.shared_memory.path());
         self.processes[process].wake(
@@ -361,8 +360,8 @@ impl World {
                 coordinator.opened_at = coordinator.opened_at.max(timeline.now) + delay / 10;
                 timeline.at(coordinator.opened_at, Happening::Answer(started, opened));
             }
-            Effect::Evaluate(evaluation) => {
-                let scores = evaluation.compute(&stored.job, Kernels::vector());
+            Effect::Evaluate { parameters, with_train } => {
+                let scores = score(&stored.job, Kernels::vector(), &parameters, with_train);
                 coordinator.evaluated_at = coordinator.evaluated_at.max(timeline.now) + delay;
                 timeline.at(
                     coordinator.evaluated_at,

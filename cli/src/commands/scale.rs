@@ -167,8 +167,7 @@ impl Scale {
             LocalCoordinator::start(inputs.clone(), submission, jobs, kernels, memory, shared)
                 .await?;
         // With a cache, each worker would go on to load the others' shards during the timed steps.
-        let mut workers =
-            LocalWorkers::start(&local, size, &self.compute, &["--cache-mib=0", "--device=cpu"])?;
+        let mut workers = LocalWorkers::start(&local, size, &self.compute, &["--cache-mib=0"])?;
 
         let mut measurement = Measurement { size: size.workers, ..Measurement::default() };
         let on_notice = |_: &Ticket, notice: &Notice| {

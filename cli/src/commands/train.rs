@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::process::{ExitCode, ExitStatus};
 use std::time::Duration;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, ensure};
 use clap::Args;
 use lockstep::client::JobRequest;
 use lockstep::local::{self, ClusterSize, LocalCoordinator, Outcome};
@@ -13,7 +13,7 @@ use lockstep_coordinator::{Ending, Handle, JobFolder, Notice};
 use lockstep_jobs::{LATEST, MODEL, RESULTS, Selection, Submission, Ticket};
 use lockstep_proto::{JobState, wire::JobStatus};
 
-use crate::flags::{self, ComputeFlags, Connection, DeviceFlag, JobFlags, SweepFlags};
+use crate::flags::{self, ComputeFlags, Connection, JobFlags, SweepFlags};
 use crate::output::files::{Content, Force, Outputs};
 use crate::output::terminal::{self, PROGRESS};
 use crate::output::{report::Report, results, sweep};
@@ -34,7 +34,7 @@ pub struct Train {
     #[command(flatten)]
     sweep: SweepFlags,
 
-    /// [default: 2, or 1 on a GPU and where a step is too small to gain from splitting; for a sweep or under `--spread N`, up to one per core]
+    /// [default: 2, or 1 where a step is too small to gain from splitting; for a sweep or under `--spread N`, up to one per core]
     #[arg(long, value_name = "N", value_parser = flags::count(limits::WORKERS))]
     workers: Option<usize>,
 
@@ -54,9 +54,6 @@ pub struct Train {
     json: bool,
 
     #[command(flatten)]
-    device: DeviceFlag,
-
-    #[command(flatten)]
     compute: ComputeFlags,
 
     #[command(flatten, next_help_heading = flags::JOB_ID_HEADING)]
@@ -65,8 +62,7 @@ pub struct Train {
 
 impl Train {
     pub async fn run(self) -> Result<ExitCode> {
-        let (report, is_gpu) = (Report::new(self.json), self.device.is_gpu());
-        is_gpu.then(lockstep_cuda::find_gpu).transpose()?;
+        let report = Report::new(self.json);
         let (JobRequest { submission, inputs, .. }, paths) =
             self.job.load("quick", &self.sweep.axes, Some(&self.connection)).await?;
         let (submission, tickets) = Submission::new(&submission, &inputs)?;
@@ -75,18 +71,14 @@ impl Train {
         let out = self.out.clone().unwrap_or_else(|| results::default_folder(name, id));
         let plan = tickets[0].job(&inputs)?.plan;
         let memory = self.compute.memory_bytes();
-        let workers = self.workers.or(is_gpu.then_some(1));
-        let size = ClusterSize::choose(&plan, &tickets, workers, self.threads, memory)?;
+        let size = ClusterSize::choose(&plan, &tickets, self.workers, self.threads, memory)?;
         let ClusterSize { workers, threads, coordinator_bytes: memory } = size;
         self.check_outputs(&out, &tickets, &paths)?;
         let what = match self.sweep.is_sweep() {
             true => format!("(sweep {id}): {} job(s)", tickets.len()),
             false => format!("(job {id}): {}", plan.network),
         };
-        let cluster = match is_gpu {
-            true => format!("{workers} worker(s) on the GPU"),
-            false => format!("{workers} worker(s) of {threads} thread(s)"),
-        };
+        let cluster = format!("{workers} worker(s) of {threads} thread(s)");
         let heading = format!("training {name} {what} on {} images, with {cluster}", plan.samples);
 
         let open = |mut ticket: Ticket| {
@@ -102,8 +94,7 @@ impl Train {
         let (kernels, shared) = (self.compute.kernels(), self.compute.shared_memory());
         let local =
             LocalCoordinator::start(inputs, submission, jobs, kernels, memory, shared).await?;
-        let mut children =
-            LocalWorkers::start(&local, &size, &self.compute, &[self.device.flag()])?;
+        let mut children = LocalWorkers::start(&local, &size, &self.compute, &[])?;
 
         terminal::start_progress()?;
         let handle = local.handle.clone();
@@ -167,7 +158,7 @@ impl Train {
         }
     }
 
-    /// Shows the progress. Returns when a signal comes, or when the workers cannot go on.
+    /// Shows the progress. Returns when a signal comes, or when too many workers have exited.
     async fn supervise(
         &self,
         handle: &Handle,
@@ -175,7 +166,6 @@ impl Train {
         mut signals: StopSignals,
         report: &Report,
     ) -> Result<ExitCode> {
-        let shows_progress = self.sweep.is_sweep() || !PROGRESS.is_hidden();
         let mut ticks = tokio::time::interval(PROGRESS_INTERVAL);
         loop {
             tokio::select! {
@@ -183,12 +173,8 @@ impl Train {
                 Some(exit) = children.next_exit() => {
                     check_worker_exit(exit?, children, &handle.status().await?.jobs)?;
                 }
-                _ = ticks.tick(), if shows_progress || self.device.is_gpu() => {
-                    let status = handle.status().await?;
-                    check_declined(&status.jobs)?;
-                    if shows_progress {
-                        report.progress(&Selection::find(&status, LATEST)?)?;
-                    }
+                _ = ticks.tick(), if self.sweep.is_sweep() || !PROGRESS.is_hidden() => {
+                    report.progress(&Selection::find(&handle.status().await?, LATEST)?)?;
                 }
             }
         }
@@ -201,15 +187,6 @@ fn check_worker_exit(exit: ExitStatus, children: &LocalWorkers, jobs: &[JobStatu
         ensure!(!children.is_empty(), "the last worker has ended ({exit})");
         let has_begun = jobs.iter().any(|job| job.state() != JobState::Waiting || job.step > 0);
         ensure!(has_begun, "a worker ended before the job began ({exit})");
-    }
-    Ok(())
-}
-
-/// A sweep first trains all the jobs that the GPU takes.
-fn check_declined(jobs: &[JobStatus]) -> Result<()> {
-    let left: Vec<_> = jobs.iter().filter(|job| !job.state().has_ended()).collect();
-    if let Some(job) = left.first().filter(|_| left.iter().all(|job| job.is_declined)) {
-        bail!("job {} cannot go on, since {}; `--device cpu` trains it", job.id, job.reason);
     }
     Ok(())
 }

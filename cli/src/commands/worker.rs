@@ -8,7 +8,7 @@ use clap::Args;
 use lockstep_common::limits;
 use lockstep_worker::Options;
 
-use crate::flags::{self, ComputeFlags, Connection, DeviceFlag};
+use crate::flags::{self, ComputeFlags, Connection};
 use crate::signals::StopSignals;
 
 /// Join a coordinator and compute for it
@@ -23,7 +23,7 @@ pub struct Worker {
     #[arg(long, env = "LOCKSTEP_NAME")]
     name: Option<String>,
 
-    /// [default: one per core, or 1 beside a GPU]
+    /// [default: one per core]
     #[arg(long, env = "LOCKSTEP_THREADS", value_name = "T", value_parser = flags::count(limits::THREADS))]
     threads: Option<usize>,
 
@@ -46,9 +46,6 @@ pub struct Worker {
     join_timeout: u32,
 
     #[command(flatten)]
-    device: DeviceFlag,
-
-    #[command(flatten)]
     compute: ComputeFlags,
 
     /// Exit when stdin closes. This ends the workers of `train` even if that is killed
@@ -67,15 +64,14 @@ impl Worker {
                 std::process::exit(0);
             });
         }
-        let default_threads = if self.device.is_gpu() { 1 } else { lockstep::local::cores() };
         let options = Options {
-            device: self.device.open(self.compute.kernels())?,
             token: self.connection.token()?,
             coordinator: self.connection.coordinator,
             name: self.name.unwrap_or_else(|| {
                 format!("{}-{}", gethostname::gethostname().display(), std::process::id())
             }),
-            threads: self.threads.unwrap_or(default_threads),
+            threads: self.threads.unwrap_or_else(lockstep::local::cores),
+            kernels: self.compute.kernels(),
             cache_bytes: u64::from(self.cache_mib) << 20,
             memory_bytes: self.compute.memory_bytes(),
             shared_memory: self.compute.shared_memory(),

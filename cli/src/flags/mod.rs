@@ -2,14 +2,12 @@
 
 mod compute;
 mod connection;
-mod device;
 mod job;
 mod model;
 mod samples;
 
 pub use compute::ComputeFlags;
 pub use connection::{Connection, GRPC_ADDRESS, HTTP_ADDRESS, TOKEN_VARIABLE};
-pub use device::DeviceFlag;
 pub use job::{JobDefinition, JobFlags, SweepFlags, built_in_recipe};
 pub use model::{JOB_ID_HEADING, ModelFlags};
 pub use samples::SampleFlags;

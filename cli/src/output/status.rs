@@ -221,7 +221,7 @@ fn worker_row(worker: &WorkerStatus) -> [String; 8] {
         runs.collect_vec().join(","),
         HumanCount(worker.samples).to_string(),
         rate.unwrap_or_default(),
-        if worker.gpu.is_some() { "GPU".to_owned() } else { worker.threads.to_string() },
+        worker.threads.to_string(),
         worker.transport.clone(),
     ]
 }

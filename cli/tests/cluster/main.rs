@@ -7,7 +7,6 @@ mod damage;
 mod download;
 mod faults;
 mod files;
-mod gpu;
 mod http;
 mod jobs;
 mod load;

@@ -36,12 +36,12 @@ pub enum Edges {
 }
 
 pub struct Distorter {
-    pub amounts: Distortion,
+    amounts: Distortion,
     shape: Shape,
     map: PixelMap,
     /// How much each row (or column) of elastic noise moves each row (or column) of pixels.
-    pub row_weights: Vec<Vec<Line>>,
-    pub column_weights: Vec<Vec<Line>>,
+    row_weights: Vec<Vec<Line>>,
+    column_weights: Vec<Vec<Line>>,
 }
 
 /// Each buffer has one entry per pixel, in rows padded to whole lines, unless it says otherwise.
@@ -59,12 +59,6 @@ struct Scratch {
     /// Where in its quad each pixel is sampled, on both axes.
     fractions: Vec<[Line; 2]>,
     pixels: Vec<Line>,
-}
-
-impl Distortion {
-    pub fn radians(self) -> f64 {
-        self.rotation * std::f64::consts::PI / 180.0
-    }
 }
 
 impl Distorter {
@@ -126,9 +120,9 @@ impl Distorter {
     /// Finds where in the bordered image each pixel of the result comes from.
     #[inline(always)]
     fn locate_sources<S: Simd>(&self, simd: S, random: &mut Random, scratch: &mut Scratch) {
-        let Distortion { scale, stretch, slant, shift, .. } = self.amounts;
+        let Distortion { rotation, scale, stretch, slant, shift, .. } = self.amounts;
         let mut draw = |amount: f64| random.symmetric(amount as f32);
-        let (sin, cos) = libm::sincosf(draw(self.amounts.radians()));
+        let (sin, cos) = libm::sincosf(draw(rotation * std::f64::consts::PI / 180.0));
         let zoom = 1.0 + draw(scale);
         let (sin, cos) = (sin / zoom, cos / zoom);
         let (shift, widening, slant) =

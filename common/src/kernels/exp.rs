@@ -1,4 +1,4 @@
-//! An exponential and a logarithm that give the same bits on every device, and what is built on them.
+//! An exponential that gives the same bits on every processor, and the functions built on it.
 
 use fearless_simd::{Select, Simd, SimdBase, SimdFloat, f32x16, i32x16};
 
@@ -32,17 +32,6 @@ pub fn exp<S: Simd>(simd: S, x: f32x16<S>) -> f32x16<S> {
     x.simd_lt(-40.0).select(f32x16::splat(simd, 0.0), series * power)
 }
 
-/// ln x for a finite x >= 1.
-pub fn ln(x: f32) -> f32 {
-    // x = 2^n * rest, and ln rest = 2 atanh(ratio), whose series is short for a ratio below 1/3.
-    let n = (x.to_bits() >> 23).wrapping_sub(127);
-    let rest = f32::from_bits(x.to_bits().wrapping_sub(n << 23));
-    let ratio = (rest - 1.0) / (rest + 1.0);
-    let odd = [13.0, 11.0, 9.0, 7.0, 5.0, 3.0, 1.0];
-    let series = odd.iter().fold(0.0, |series, odd| series * (ratio * ratio) + 2.0 / odd);
-    n as f32 * std::f32::consts::LN_2 + ratio * series
-}
-
 #[cfg(test)]
 mod tests {
     use fearless_simd::dispatch;
@@ -50,14 +39,6 @@ mod tests {
     use super::*;
     use crate::kernels::simd::{Kernels, load, store};
     use crate::tensor::Line;
-
-    #[test]
-    fn ln_is_accurate() {
-        for x in (0..9000).map(|step| 1.001f32.powi(step)) {
-            let expected = f64::from(x).ln();
-            assert!((f64::from(ln(x)) - expected).abs() <= 3e-7 * expected, "ln {x}");
-        }
-    }
 
     #[test]
     fn exp_is_accurate_and_the_same_everywhere() {

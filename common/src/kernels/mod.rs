@@ -8,7 +8,7 @@ mod multiply;
 mod simd;
 mod transpose;
 
-pub use exp::{exp, ln, sigmoid, tanh};
+pub use exp::{exp, sigmoid, tanh};
 pub use masks::{MASK_BITS, map_row};
 pub use multiply::{Layout, PANEL_LINES, Product, Sparse, Start};
 pub use simd::{Kernels, flush, load, prefetch, store};

@@ -20,7 +20,7 @@ pub struct ActivationLayer {
     /// The index, in a block's `activations` and `deltas`, of the matrix that it changes.
     pub(crate) matrix: usize,
     /// A dropout that follows divides the outputs by this, which `backward` undoes. Without one, 1.
-    pub kept_share: f32,
+    pub(crate) kept_share: f32,
 }
 
 impl ActivationLayer {

@@ -24,10 +24,6 @@ impl Dense {
         Self { matrix, linear: Linear::new(inputs, outputs, 1, offset) }
     }
 
-    pub fn packing(&self) -> &Packing {
-        &self.linear.packing
-    }
-
     pub(super) fn parameter_shapes(&self) -> Vec<(&'static str, Vec<usize>)> {
         let Packing { inputs, outputs, .. } = self.linear.packing;
         vec![("weight", vec![outputs, inputs]), ("bias", vec![outputs])]
@@ -132,7 +128,7 @@ mod reference {
             parameters: &'a [f64],
             inputs: Values,
         ) -> (Values, Backward<'a>) {
-            let shape = (self.packing().outputs, self.packing().inputs);
+            let shape = (self.linear.packing.outputs, self.linear.packing.inputs);
             let (weights, biases) = parameters.split_at(shape.0 * shape.1);
             let weights = ArrayView2::from_shape(shape, weights).unwrap();
             let outputs = inputs.dot(&weights.t()) + ArrayView1::from(biases);

@@ -6,6 +6,9 @@ use super::block::{Block, Form, Matrix, Place};
 use crate::kernels::{Kernels, load};
 use crate::tensor::{Line, floats_mut};
 
+/// Random numbers are drawn for this many units at a time. Changing it changes fingerprints.
+const DRAWS: usize = 64;
+
 #[derive(Clone, Debug, PartialEq)]
 pub struct Dropout {
     /// The share of units that it drops.
@@ -15,19 +18,6 @@ pub struct Dropout {
 }
 
 impl Dropout {
-    /// Random numbers are drawn for this many units at a time. Changing it changes fingerprints.
-    pub const DRAWS: usize = 64;
-
-    /// A unit is dropped if its draw is below this.
-    pub fn threshold(&self) -> u16 {
-        (self.rate * 65_536.0) as u16
-    }
-
-    /// What the other units are multiplied by.
-    pub fn scale(&self) -> f32 {
-        (1.0 / (1.0 - self.rate)) as f32
-    }
-
     pub(super) fn forward(&self, kernels: Kernels, block: &mut Block) {
         if !block.is_training() {
             return;
@@ -35,10 +25,10 @@ impl Dropout {
         let values = &mut block.activations[self.place.matrix];
         let factors = &mut block.saved[self.place.layer];
         factors.resize(values.lines.len(), Line::ZERO);
-        let (threshold, scale) = (self.threshold(), self.scale());
-        let mut draws = [0; Self::DRAWS];
+        let (threshold, scale) = ((self.rate * 65_536.0) as u16, (1.0 / (1.0 - self.rate)) as f32);
+        let mut draws = [0; DRAWS];
         for (row, random) in factors.chunks_mut(values.stride).zip(&mut block.dropout_streams) {
-            for factors in floats_mut(row)[..values.columns].chunks_mut(Self::DRAWS) {
+            for factors in floats_mut(row)[..values.columns].chunks_mut(DRAWS) {
                 random.fill(&mut draws);
                 for (factor, &draw) in factors.iter_mut().zip(&draws) {
                     *factor = if draw < threshold { 0.0 } else { scale };
@@ -73,8 +63,7 @@ mod reference {
         ) -> (Values, Backward<'static>) {
             let mut factors = Values::zeros(inputs.dim());
             for (mut row, random) in factors.rows_mut().into_iter().zip(streams) {
-                let mut draws =
-                    vec![0; (self.form.lines() * Line::FLOATS).next_multiple_of(Self::DRAWS)];
+                let mut draws = vec![0; (self.form.lines() * Line::FLOATS).next_multiple_of(DRAWS)];
                 random.fill(&mut draws);
                 let positions = self.form.shape().positions();
                 let pitch = self.form.lines() / positions * Line::FLOATS;

@@ -1,10 +1,11 @@
 //! The end of a network: the function that turns logits into probabilities, and the loss on them.
 
 use fearless_simd::dispatch;
+use libm::{expf, log1pf, logf};
 use serde::{Deserialize, Serialize};
 
 use super::block::Block;
-use crate::kernels::{Kernels, exp, ln, load, sigmoid, store};
+use crate::kernels::{Kernels, exp, load, sigmoid, store};
 use crate::tensor::{Line, floats, floats_mut};
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -60,15 +61,8 @@ impl Output {
 }
 
 impl Criterion {
-    /// Every class has the target `base`, and the sample's own class has `bonus` on top of it.
-    pub fn base_and_bonus(&self, classes: usize) -> (f32, f32) {
-        let (smoothing, [low, high]) =
-            (self.label_smoothing as f32, self.targets.map(|t| t as f32));
-        (low + (high - low) * smoothing / classes as f32, (high - low) * (1.0 - smoothing))
-    }
-
     /// Writes each sample's loss, and the deltas of the logits, which are the block's last matrix.
-    pub(crate) fn backward(&self, kernels: Kernels, block: &mut Block) {
+    pub fn backward(&self, kernels: Kernels, block: &mut Block) {
         let last = block.activations.len() - 1;
         let Block { activations, deltas, labels, losses, .. } = block;
         let (logits, classes) = (&activations[last], activations[last].columns);
@@ -88,25 +82,26 @@ impl Criterion {
         label: usize,
         outputs: &mut [f32],
     ) -> f32 {
-        let (base, bonus) = self.base_and_bonus(logits.len());
+        let (smoothing, [low, high]) =
+            (self.label_smoothing as f32, self.targets.map(|t| t as f32));
+        // Every class has the target `base`, and the sample's own class has `bonus` on top of it.
+        let base = low + (high - low) * smoothing / logits.len() as f32;
+        let bonus = (high - low) * (1.0 - smoothing);
         if self.loss == Loss::CrossEntropy {
+            outputs.iter_mut().for_each(|output| *output -= base);
+            outputs[label] -= bonus;
             // The loss is taken from the logits, since a probability may have been flushed to zero.
-            let loss = match self.output {
+            return match self.output {
                 Output::Softmax => {
                     let gaps: f32 = logits.iter().map(|logit| max_logit - logit).sum();
-                    ln(total) + bonus * (max_logit - logits[label]) + base * gaps
+                    logf(total) + bonus * (max_logit - logits[label]) + base * gaps
                 }
                 Output::Sigmoid => {
-                    let each = logits.iter().zip(&*outputs).map(|(&logit, &output)| {
-                        let larger = if logit < 0.0 { 1.0 - output } else { output };
-                        (logit + logit.abs()) / 2.0 + ln(1.0 / larger) - base * logit
-                    });
+                    let softplus = |x: f32| (x + x.abs()) / 2.0 + log1pf(expf(-x.abs()));
+                    let each = logits.iter().map(|&logit| softplus(logit) - base * logit);
                     each.sum::<f32>() - bonus * logits[label]
                 }
             };
-            outputs.iter_mut().for_each(|output| *output -= base);
-            outputs[label] -= bonus;
-            return loss;
         }
 
         let error = |class, output: f32| output - base - if class == label { bonus } else { 0.0 };

@@ -91,7 +91,7 @@ impl Network {
     }
 
     /// What runs. Some stages share a layer, and some need one before them that moves values.
-    pub fn layers(&self) -> &[Layer] {
+    pub(crate) fn layers(&self) -> &[Layer] {
         &self.layers
     }
 
@@ -122,14 +122,10 @@ impl Network {
         Block::for_evaluation(&self.forms, self.layers.len(), capacity)
     }
 
-    /// One sample's inputs and activations.
-    pub fn activation_lines(&self) -> usize {
-        self.forms.iter().map(|form| form.lines()).sum()
-    }
-
     /// One sample's activations and deltas in training, with what the layers save.
     pub(crate) fn sample_lines(&self) -> usize {
-        2 * self.activation_lines() - self.forms[0].lines() + self.saved_lines
+        let lines: usize = self.forms.iter().map(|form| form.lines()).sum();
+        2 * lines - self.forms[0].lines() + self.saved_lines
     }
 
     /// The gradients that each block keeps.

@@ -9,7 +9,7 @@ use rayon::prelude::*;
 
 use super::optimizer::{Update, update_tiles};
 use super::plan::Plan;
-use super::tree::{Node, Reducer, add_losses, shard_loss};
+use super::tree::{Node, Reducer, add_losses};
 use crate::data::distortion::Distorter;
 use crate::data::shards::ShuffledShards;
 use crate::kernels::{Kernels, MASK_BITS};
@@ -42,15 +42,16 @@ pub struct Backprop {
 
 impl Backprop {
     pub fn new(plan: Plan, kernels: Kernels) -> Self {
+        let Plan { recipe, shape, network, .. } = &plan;
         Self {
             kernels,
             shards: ShuffledShards::default(),
-            distorter: plan.distorter(),
+            distorter: Distorter::new(recipe.distortion(), *shape, network.functions.pixel_map()),
             prepared: Vec::new(),
             blocks: Vec::new(),
             blocks_in_use: 0,
             blocks_per_shard: plan.blocks_per_shard(),
-            earlier_groups: vec![Reducer::default(); plan.network.tiles.len()],
+            earlier_groups: vec![Reducer::default(); network.tiles.len()],
             plan,
         }
     }
@@ -75,7 +76,9 @@ impl Backprop {
         node: Node,
     ) -> f64 {
         let (plan, network) = (&self.plan, &self.plan.network);
-        plan.shuffle(&mut self.shards, step, node);
+        if plan.recipe.shuffle {
+            self.shards.shuffle(node.shards(), plan.recipe.seed, step / plan.steps_per_epoch());
+        }
         let group_shards = node.count().min(self.max_group_shards());
         self.blocks_in_use = group_shards as usize * self.blocks_per_shard;
         while self.blocks.len() < self.blocks_in_use {
@@ -89,7 +92,7 @@ impl Backprop {
             self.propagate_group(parameters, prepared, step, group);
             for (shard, blocks) in group.split(1).zip(self.blocks.chunks(self.blocks_per_shard)) {
                 let samples = blocks.iter().flat_map(|block| &block.losses);
-                losses.push(shard_loss(shard, samples));
+                losses.push((shard, samples.map(|&loss| f64::from(loss)).sum()));
             }
             if group.shards().end < node.shards().end {
                 self.store_gradient(group);

@@ -1,12 +1,10 @@
 //! A job: one recipe on one data set, with its id, its shards and its first state.
 
 use std::ops::Range;
-use std::sync::Arc;
 
 use anyhow::{Result, bail, ensure};
 use sha2::{Digest, Sha256};
 
-use super::backend::Device;
 use super::init::initial_parameters;
 use super::plan::Plan;
 use super::recipe::{LayerSpec, Recipe};
@@ -103,32 +101,13 @@ impl Job {
     /// A hash of how samples are dealt to shards. Jobs on the same images can share shards by it.
     pub fn deal_id(&self) -> String {
         let mut hasher = Sha256::new_with_prefix(self.plan.shards().to_le_bytes());
-        for split in [&self.train, &self.test] {
-            hasher.update(bytemuck::cast_slice::<u16, u8>(split.labels()));
-        }
+        hasher.update(bytemuck::cast_slice::<u16, u8>(self.train.labels()));
         hasher.update(bytemuck::cast_slice::<u32, u8>(&self.deal));
         format!("{:x}", hasher.finalize())
     }
 
-    /// The test set, and then the validation set if there is one.
-    pub fn evaluation_sets(&self) -> impl Iterator<Item = &Dataset> {
-        [&self.test].into_iter().chain(&self.validation)
-    }
-
-    /// The size of a shard. The numbers after the last shard stand for the evaluation sets, so that
-    /// a worker can fetch those in the same way.
-    pub fn shard_samples(&self, shard: u32) -> Option<usize> {
-        match shard.checked_sub(self.plan.shards()) {
-            None => Some(self.plan.shard_samples(shard)),
-            Some(set) => self.evaluation_sets().nth(set as usize).map(Dataset::len),
-        }
-    }
-
     /// Some of a shard's samples, in the order in which they were dealt.
     pub fn shard(&self, shard: u32, items: Range<usize>) -> Dataset {
-        if let Some(set) = shard.checked_sub(self.plan.shards()) {
-            return self.evaluation_sets().nth(set as usize).expect("it exists").select(items);
-        }
         let position = |item| item * self.plan.shards() as usize + shard as usize;
         self.train.select(items.map(|item| self.deal[position(item)] as usize))
     }
@@ -143,30 +122,21 @@ impl Job {
         State { step: 0, epoch_loss: 0.0, epoch_samples: 0, values: values.into() }
     }
 
-    /// A trainer that holds every shard, and the evaluation sets.
-    pub fn trainer(&self, device: &dyn Device) -> Result<Trainer> {
-        let sets: Vec<_> = self.evaluation_sets().cloned().map(Arc::new).collect();
-        let mut trainer = Trainer::new(&self.plan, device, &sets)?;
+    /// A trainer that holds every shard.
+    pub fn trainer(&self, kernels: Kernels) -> Trainer {
+        let mut trainer = Trainer::new(self.plan.clone(), kernels);
         let whole = |shard| (shard, self.shard(shard, 0..self.plan.shard_samples(shard)).into());
-        trainer.hold((0..self.plan.shards()).map(whole).collect())?;
-        Ok(trainer)
+        trainer.hold((0..self.plan.shards()).map(whole).collect());
+        trainer
     }
 
     /// Runs the whole job in this process, to the same final state as any cluster.
     pub fn train_alone(&self, kernels: Kernels) -> Result<State, Diverged> {
-        self.train_on(&kernels).map_err(|error| error.downcast().expect("a processor never fails"))
-    }
-
-    /// The same on any device.
-    pub fn train_on(&self, device: &dyn Device) -> Result<State> {
-        let (mut trainer, mut state) = (self.trainer(device)?, self.first_state());
-        trainer.resume(&mut state)?;
+        let (mut trainer, mut state) = (self.trainer(kernels), self.first_state());
         while state.step < self.plan.steps() {
-            trainer.advance(&mut state, self.plan.steps())?;
+            trainer.step(&mut state)?;
         }
-        let mut values = vec![Line::ZERO; self.plan.state_lines()];
-        trainer.write_values(&mut values)?;
-        Ok(State { values: values.into(), ..state })
+        Ok(state)
     }
 
     /// The accuracy on the samples that are trained on, without distortion or dropout.

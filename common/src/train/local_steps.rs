@@ -3,71 +3,51 @@
 //! A copy starts from the published parameters and moments of zero. So a round is a function of the
 //! state and the shard, and any worker may compute it, as with a gradient.
 
-use anyhow::Result;
 use fearless_simd::dispatch;
 
-use super::backend::Backend;
+use super::backprop::Backprop;
 use super::optimizer::Update;
 use super::plan::Plan;
 use super::tree::{Node, Reducer, add_losses};
 use crate::kernels::{Kernels, flush, load, store};
 use crate::tensor::Line;
 
+#[derive(Default)]
 pub struct LocalSteps {
-    /// Of the trained copies of the last node's shards.
-    pub sum: Vec<Line>,
+    /// The parameters and moments of the shard that is being trained.
+    pub copy: Vec<Line>,
     earlier_copies: Reducer<Line>,
-    kernels: Kernels,
 }
 
 impl LocalSteps {
-    pub fn new(kernels: Kernels) -> Self {
-        Self { sum: Vec::new(), earlier_copies: Reducer::default(), kernels }
-    }
-
-    /// Trains a copy of `start` for each of a node's shards through a round. Returns their loss.
-    pub fn train(
-        &mut self,
-        plan: &Plan,
-        backend: &mut dyn Backend,
-        start: &[Line],
-        step: u64,
-        node: Node,
-    ) -> Result<f64> {
-        let (mut losses, add) = (Vec::new(), |a: &mut [Line], b: &[Line]| self.kernels.add(a, b));
+    /// Trains a copy of `start` for each of a node's shards through a round. Returns their loss,
+    /// and leaves the sum of their parameters at the front of `self.copy`.
+    pub fn train(&mut self, backprop: &mut Backprop, start: &[Line], step: u64, node: Node) -> f64 {
         self.earlier_copies.clear();
-        self.sum.resize(start.len(), Line::ZERO);
-        for shard in node.split(1) {
-            backend.load(start)?;
-            losses.push((shard, train_copy(plan, backend, step, shard)?));
-            backend.write_values(&mut self.sum)?;
-            match shard.shards().end == node.shards().end {
-                true => self.earlier_copies.finish_into(&mut self.sum, add),
-                false => self.earlier_copies.push(shard, &self.sum, add),
+        add_losses(node.split(1).map(|shard| {
+            start.clone_into(&mut self.copy);
+            self.copy.resize(backprop.plan.optimizer_lines(), Line::ZERO);
+            let mut loss = 0.0;
+            for (count, step) in (1..).zip(backprop.plan.round(step)) {
+                let plan = &backprop.plan;
+                // An epoch's last step may have no sample for this shard.
+                if let samples @ 1.. = plan.items(step, shard.first()).len() {
+                    let warmup = (count as f64 / (plan.recipe.sync_warmup + 1) as f64).min(1.0);
+                    let rate = plan.learning_rate(step) * warmup;
+                    let update = Update::new(plan, step, rate, count, samples);
+                    loss += backprop.propagate(&self.copy, step, shard);
+                    // A value that is not finite stays in the copy, so averaging will notice it.
+                    backprop.apply_gradient(update, &mut self.copy);
+                }
             }
-        }
-        Ok(add_losses(losses))
+            let (trained, kernels) = (&mut self.copy[..start.len()], backprop.kernels);
+            match shard.shards().end == node.shards().end {
+                true => self.earlier_copies.finish_into(trained, |a, b| kernels.add(a, b)),
+                false => self.earlier_copies.push(shard, trained, |a, b| kernels.add(a, b)),
+            }
+            (shard, loss)
+        }))
     }
-}
-
-/// Takes one shard's steps of the round from `first` on, and returns their loss.
-fn train_copy(plan: &Plan, backend: &mut dyn Backend, first: u64, shard: Node) -> Result<f64> {
-    let samples = |step| plan.items(step, shard.first()).len();
-    let update = |step| {
-        let count = step - first + 1;
-        let warmup = (count as f64 / (plan.recipe.sync_warmup + 1) as f64).min(1.0);
-        Update::new(plan, step, plan.learning_rate(step) * warmup, count, samples(step))
-    };
-    let (mut steps, mut loss) = (plan.round(first), 0.0);
-    // An epoch's last step may have no sample for this shard.
-    steps.end -= u64::from(samples(steps.end - 1) == 0);
-    while !steps.is_empty() {
-        // A value that is not finite stays in the copy, so averaging will notice it.
-        for stepped in backend.take_steps(shard, steps.clone(), &update)? {
-            (steps.start, loss) = (steps.start + 1, loss + stepped.loss);
-        }
-    }
-    Ok(loss)
 }
 
 /// Writes the mean of all shards' copies, given their sum. False if a parameter is not finite.

@@ -1,13 +1,11 @@
 //! Training: from a recipe and a data set to the sums of each round, and the updates they make.
 
-pub mod backend;
 mod backprop;
 mod init;
 pub mod job;
 mod local_steps;
-pub mod optimizer;
+mod optimizer;
 pub mod plan;
-mod processor;
 pub mod recipe;
 #[cfg(test)]
 mod reference_tests;

@@ -52,20 +52,20 @@ type Sums<'a> = (OuterProduct<'a>, Option<&'a [Line]>);
 /// The constants of one step's update.
 #[derive(Clone, Copy)]
 pub struct Update {
-    pub rule: Rule,
+    rule: Rule,
     /// One over the number of samples, which turns their summed gradient into the mean.
-    pub per_sample: f32,
+    per_sample: f32,
     /// Weight decay that is added to the gradient (SGD, Adam).
-    pub decay: f32,
+    decay: f32,
     /// Weight decay that scales the parameters directly (AdamW).
-    pub shrink: f32,
-    pub rate: f32,
+    shrink: f32,
+    rate: f32,
     /// How far the running statistics move towards this step's.
-    pub statistics_share: f32,
+    statistics_share: f32,
 }
 
 #[derive(Clone, Copy)]
-pub enum Rule {
+enum Rule {
     Sgd,
     Momentum(f32),
     Adam { betas: [f32; 2], one_minus_betas: [f32; 2], bias_correction: f32, epsilon: f32 },
@@ -120,16 +120,11 @@ impl Update {
     }
 
     /// Applies a gradient that is summed over the samples. False if a parameter is not finite.
-    pub(crate) fn apply(self, kernels: Kernels, state: TileState, (left, right): Halves) -> bool {
+    pub fn apply(self, kernels: Kernels, state: TileState, (left, right): Halves) -> bool {
         self.apply_sums(kernels, state, ((&[1.0], left), right))
     }
 
-    pub(crate) fn apply_product(
-        self,
-        kernels: Kernels,
-        state: TileState,
-        product: OuterProduct,
-    ) -> bool {
+    pub fn apply_product(self, kernels: Kernels, state: TileState, product: OuterProduct) -> bool {
         self.apply_sums(kernels, state, (product, None))
     }
 

@@ -10,9 +10,7 @@ use anyhow::{Result, ensure};
 
 use super::recipe::{Optimizer, Recipe, Schedule};
 use super::tree::Node;
-use crate::data::distortion::Distorter;
 use crate::data::image::Shape;
-use crate::data::shards::ShuffledShards;
 use crate::layers::batch_norm::BatchNorm;
 use crate::layers::layer::Layer;
 use crate::layers::packing::{Role, Tile};
@@ -126,7 +124,7 @@ impl Plan {
     }
 
     /// A sample's number across all shards. It seeds the sample's distortion and dropout.
-    pub fn sample_number(&self, shard: u32, item: u32) -> u64 {
+    pub(crate) fn sample_number(&self, shard: u32, item: u32) -> u64 {
         u64::from(item) * u64::from(self.shards) + u64::from(shard)
     }
 
@@ -164,25 +162,13 @@ impl Plan {
         self.state_lines() + if self.has_local_steps() { 0 } else { self.network.prepared_lines() }
     }
 
-    /// `None` if the recipe distorts nothing.
-    pub fn distorter(&self) -> Option<Distorter> {
-        Distorter::new(self.recipe.distortion(), self.shape, self.network.functions.pixel_map())
-    }
-
-    /// Puts a node's shards in the order in which a step's epoch takes their samples.
-    pub fn shuffle(&self, shards: &mut ShuffledShards, step: u64, node: Node) {
-        if self.recipe.shuffle {
-            shards.shuffle(node.shards(), self.recipe.seed, step / self.steps_per_epoch());
-        }
-    }
-
     /// Whether a tile keeps its first values.
     pub(crate) fn is_frozen(&self, tile: &Tile) -> bool {
         tile.role == Role::Biases && !self.recipe.biases
     }
 
     /// The most samples that a step takes from one shard.
-    pub fn shard_batch_size(&self) -> usize {
+    pub(crate) fn shard_batch_size(&self) -> usize {
         self.positions(0).len().div_ceil(self.shards as usize)
     }
 

@@ -204,7 +204,7 @@ impl Recipe {
         [perceptron, self.layers.clone()].concat()
     }
 
-    pub fn criterion(&self) -> Criterion {
+    pub(crate) fn criterion(&self) -> Criterion {
         let Self { output, loss, targets, label_smoothing, .. } = *self;
         Criterion { output, loss, targets, label_smoothing }
     }

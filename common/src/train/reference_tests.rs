@@ -172,10 +172,10 @@ fn gradients_agree_with_finite_differences() {
         let mut sums = vec![Line([f32::NAN; 16]); plan.network.lines()];
         let parameters = job.first_state().parameters(plan);
         let root = Node::root(plan.shards());
-        let mut trainer = job.trainer(&Kernels::vector()).unwrap();
-        let loss = trainer.compute_sum(&parameters, 0, root).unwrap() / count;
+        let mut trainer = job.trainer(Kernels::vector());
+        let loss = trainer.compute_sum(&parameters, 0, root) / count;
         for lines in plan.network.cut(3) {
-            trainer.write_sum(lines.clone(), &mut sums[lines]).unwrap();
+            trainer.write_sum(lines.clone(), &mut sums[lines]);
         }
 
         let loss_at = |index: usize, change: f64| {
@@ -226,10 +226,9 @@ fn gradients_under_dropout_agree_with_finite_differences() {
     for activation in ["relu", "sigmoid", "tanh"] {
         let (job, ..) =
             both(&format!("hidden=[9,5] dropout=0.4 activation={activation} batch_size=8"));
-        let (network, mut trainer) = (&job.plan.network, job.trainer(&Kernels::vector()).unwrap());
+        let (network, mut trainer) = (&job.plan.network, job.trainer(Kernels::vector()));
         let mut sum = |parameters: &[f32]| {
-            let (gradient, loss) =
-                trainer.sum(&network.pack(parameters), 0, Node::root(4)).unwrap();
+            let (gradient, loss) = trainer.sum(&network.pack(parameters), 0, Node::root(4));
             (loss, widen(&network.unpack(&gradient.values)))
         };
         let start = job.model(&job.first_state()).parameters;

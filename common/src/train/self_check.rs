@@ -2,10 +2,10 @@
 
 use anyhow::Result;
 
-use super::backend::Device;
 use super::job::Job;
 use super::recipe::Recipe;
 use crate::data::dataset::{Data, Dataset};
+use crate::kernels::Kernels;
 
 /// Touches every kind of kernel, in about a millisecond.
 const RECIPE: &str = "
@@ -25,9 +25,9 @@ const RECIPE: &str = "
     elastic_sigma = 2
 ";
 
-/// Trains the known problem, and returns the fingerprint that a device gets.
-pub fn self_check(device: &dyn Device) -> Result<String> {
+/// Trains the known problem, and returns the fingerprint that this process gets.
+pub fn self_check(kernels: Kernels) -> Result<String> {
     let data = Data { train: Dataset::synthetic(30, 0), test: Dataset::synthetic(3, 1) };
     let job = Job::new(Recipe::parse(RECIPE, &[])?, data, None)?;
-    Ok(job.model(&job.train_on(device)?).fingerprint())
+    Ok(job.model(&job.train_alone(kernels)?).fingerprint())
 }

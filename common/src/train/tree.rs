@@ -72,7 +72,7 @@ impl Node {
     }
 
     /// The subtrees of `count` shards each.
-    pub fn split(self, count: u32) -> impl Iterator<Item = Node> {
+    pub(crate) fn split(self, count: u32) -> impl Iterator<Item = Node> {
         self.shards().step_by(count as usize).map(move |first| Node { first, count })
     }
 }
@@ -157,11 +157,6 @@ impl Reducer<Line> {
 /// Adds the sums of disjoint nodes that make up a subtree, given in ascending order.
 pub fn add_sums(kernels: Kernels, sums: &[Sum]) -> Tensor {
     Reducer::default().add(kernels, sums, 0..sums[0].values.len()).to_vec().into()
-}
-
-/// A leaf for [`add_losses`], from the losses of a shard's samples in a step.
-pub fn shard_loss<'a>(shard: Node, losses: impl IntoIterator<Item = &'a f32>) -> (Node, f64) {
-    (shard, losses.into_iter().map(|&loss| f64::from(loss)).sum())
 }
 
 /// Adds the losses of disjoint nodes that make up a subtree, given in ascending order.

@@ -5,7 +5,6 @@ use std::time::Duration;
 
 use anyhow::Result;
 use futures::stream::{self, BoxStream, StreamExt, TryStreamExt};
-use lockstep_common::Job;
 use lockstep_proto::wire::coordinator_server::{Coordinator, CoordinatorServer};
 use lockstep_proto::{
     CHUNK_BYTES, FRAME_BYTES, MESSAGE_BYTES, PING_INTERVAL, PING_TIMEOUT, Token, WINDOW_BYTES, wire,
@@ -134,10 +133,10 @@ impl Coordinator for Service {
         let revoked = self.authorize(&request)?;
         let wire::ShardRequest { job: id, shard } = request.into_inner();
         let job = self.handle.call(move |cluster, _| Some(cluster.open_job(&id)?.0.clone())).await;
-        let with_size = |job: Arc<Job>| Some((job.shard_samples(shard)?, job));
-        let Some((samples, job)) = job.map_err(refuse)?.and_then(with_size) else {
+        let Some(job) = job.map_err(refuse)?.filter(|job| shard < job.plan.shards()) else {
             return Err(Status::not_found("there is no such job or shard"));
         };
+        let samples = job.plan.shard_samples(shard);
         let per_piece = CHUNK_BYTES / job.plan.shape.pixels() + 1;
         let pieces = stream::iter((0..samples).step_by(per_piece)).then(move |first| {
             let data = job.shard(shard, first..samples.min(first + per_piece)).to_bytes().into();

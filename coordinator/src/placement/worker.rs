@@ -29,14 +29,6 @@ pub struct Profile {
     pub cache_bytes: u64,
     pub memory_bytes: u64,
     pub machine: Option<Box<wire::Machine>>,
-    pub gpu: Option<Box<wire::Gpu>>,
-}
-
-impl Profile {
-    /// Why it cannot do a job, if it has declined that.
-    pub fn reason_to_decline(&self, job: &str) -> Option<&str> {
-        self.gpu.as_ref()?.declined.get(job).map(String::as_str)
-    }
 }
 
 #[derive(Default)]
@@ -270,7 +262,6 @@ impl Worker {
             reason: reason.to_owned(),
             samples: self.samples,
             threads: self.profile.threads,
-            gpu: self.profile.gpu.as_ref().map(|gpu| gpu.name.clone()),
             transport: self.transport.to_string(),
             ..wire::WorkerStatus::default()
         }

@@ -3,12 +3,12 @@
 use std::collections::VecDeque;
 use std::num::NonZeroU64;
 
-use lockstep_common::{Plan, State};
+use lockstep_common::{Job, Kernels, Plan, State, Tensor, evaluate};
 use lockstep_jobs::{Curve, Epoch, Scores};
 use lockstep_proto::wire::CurvePoint;
 
 use super::meter::EpochTimes;
-use crate::messages::{Effect, Evaluation, Notice};
+use crate::messages::{Effect, Notice};
 
 /// How far training may run ahead of evaluation. Each epoch that waits keeps a copy of the model.
 const MAX_EPOCHS_AHEAD: u64 = 3;
@@ -21,6 +21,14 @@ pub(super) struct Evaluator {
     curve: Curve,
     /// The steps whose scores are awaited, the oldest first, with the epoch that each ends, if any.
     pending: VecDeque<(u64, Option<Epoch>)>,
+}
+
+/// Does the work of [`Effect::Evaluate`].
+pub fn score(job: &Job, kernels: Kernels, parameters: &Tensor, with_train: bool) -> Scores {
+    let accuracy = |data| evaluate(kernels, &job.plan.network, parameters, data).accuracy();
+    let validation_accuracy = job.validation.as_ref().map(accuracy);
+    let train_accuracy = with_train.then(|| job.train_accuracy(kernels, parameters));
+    Scores { test_accuracy: accuracy(&job.test), validation_accuracy, train_accuracy }
 }
 
 impl Evaluator {
@@ -61,7 +69,6 @@ impl Evaluator {
         &mut self,
         plan: &Plan,
         state: &State,
-        correct: Vec<u64>,
         end_epoch: impl FnOnce() -> EpochTimes,
     ) -> Option<Effect> {
         let State { step, epoch_loss, epoch_samples, .. } = *state;
@@ -79,7 +86,7 @@ impl Evaluator {
         let with_train = self.is_curve_point(plan, step);
         (epoch.is_some() || with_train).then(|| {
             self.pending.push_back((step, epoch));
-            Effect::Evaluate(Evaluation { parameters: state.parameters(plan), with_train, correct })
+            Effect::Evaluate { parameters: state.parameters(plan), with_train }
         })
     }
 

@@ -99,7 +99,7 @@ impl JobRun {
         match outcome {
             Ok(advance) => {
                 self.measure(now, advance);
-                self.evaluate(now, Vec::new());
+                self.evaluate(now);
             }
             Err(diverged) => self.fail(diverged.to_string()),
         }
@@ -235,11 +235,11 @@ impl JobRun {
                 false
             }
             report::Kind::Snapshot(snapshot) => {
-                let state = lease::receive_snapshot(now, &self.job, roster, id, &snapshot, tensor)?;
+                let state = lease::receive_snapshot(now, plan, roster, id, snapshot, tensor)?;
                 let bytes = lease::state_bytes(plan);
                 self.meter.as_mut().expect("work was given out").count_bytes(0, bytes);
                 if has_lease && state.step != self.state.step {
-                    self.adopt(now, state, snapshot.correct)?;
+                    self.adopt(now, state)?;
                 }
                 snapshot.is_last
             }
@@ -430,13 +430,13 @@ impl JobRun {
     }
 
     /// Takes a later state from the lease.
-    fn adopt(&mut self, now: Time, state: State, correct: Vec<u64>) -> Result<()> {
+    fn adopt(&mut self, now: Time, state: State) -> Result<()> {
         let (plan, from, to) = (&self.job.plan, self.state.step, state.step);
         let latest = plan.next_epoch_end(from).min(self.evaluator.step_limit(plan, from));
         let is_in_order = from < to && to <= latest;
         ensure!(is_in_order, "a lease went from step {from} to step {to} without a snapshot");
         self.state = state;
-        self.evaluate(now, correct);
+        self.evaluate(now);
         Ok(())
     }
 
@@ -475,9 +475,9 @@ impl JobRun {
         self.roster.record_pace(now, gap.as_secs_f64() / advance.samples as f64);
     }
 
-    fn evaluate(&mut self, now: Time, correct: Vec<u64>) {
+    fn evaluate(&mut self, now: Time) {
         let end_epoch = || self.meter.as_mut().expect("work was given out").end_epoch(now);
-        let effect = self.evaluator.request(&self.job.plan, &self.state, correct, end_epoch);
+        let effect = self.evaluator.request(&self.job.plan, &self.state, end_epoch);
         self.request(effect);
     }
 

@@ -89,21 +89,18 @@ pub(super) fn receive_progress(
 /// Checks a snapshot, and returns the state in it.
 pub(super) fn receive_snapshot(
     now: Time,
-    job: &Job,
+    plan: &Plan,
     roster: &mut Roster,
     id: WorkerId,
-    snapshot: &wire::Snapshot,
+    snapshot: wire::Snapshot,
     values: Tensor,
 ) -> Result<State> {
     let assignment = roster.worker(id).lease(snapshot.assignment)?;
-    let (plan, step) = (&job.plan, assignment.step);
+    let step = assignment.step;
     let state = snapshot.totals.unwrap_or_default().with_values(values, plan)?;
     ensure!(state.step == step, "a lease at step {step} sent the state of step {}", state.step);
     let is_finite = state.parameters(plan).iter().all(Line::is_finite);
     ensure!(is_finite, "a lease sent a parameter that is not finite");
-    let mut counts = snapshot.correct.iter().zip(job.evaluation_sets());
-    let is_possible = counts.all(|(&correct, set)| correct <= set.len() as u64);
-    ensure!(is_possible, "a lease counted more right answers than there are samples");
     // A snapshot directly follows a report of progress, so the time between them is its transfer.
     let transfer = now - std::mem::replace(&mut assignment.since, now);
     let tensors = plan.state_tensors() as u64;
@@ -116,8 +113,7 @@ pub(super) fn state_bytes(plan: &Plan) -> u64 {
     (plan.state_lines() * Line::BYTES) as u64
 }
 
-/// Between two reports, a lease sends at most one state. It computes at most one round, or on a GPU
-/// a few that take far less than the minimum.
+/// Between two reports, a lease computes at most one round and sends at most one state.
 fn timeout(plan: &Plan, worker: &Worker) -> Duration {
     let seconds = worker.speed.seconds(plan.most_round_samples() as f64, plan.state_tensors());
     speed::timeout(seconds, MIN_TIMEOUT)

@@ -16,6 +16,7 @@ use super::serial::SerialThread;
 use super::source::{JobSource, OpenJob};
 use crate::messages::{Effect, Event, Notice, RunId, SaveError};
 use crate::record::Checkpoint;
+use crate::run::evaluator::score;
 use crate::store::lock::FolderTaken;
 
 /// A notice, and the job that it is about.
@@ -70,10 +71,10 @@ impl Executor {
                     handle.blocking_send(Input::Opened(run, source.open(&ticket, memory_bytes)));
                 });
             }
-            Effect::Evaluate(evaluation) => {
+            Effect::Evaluate { parameters, with_train } => {
                 let (job, pool) = (self.jobs[&run].job.clone(), self.evaluation_pool.clone());
                 self.evaluation_thread.queue(move || {
-                    let scores = pool.install(|| evaluation.compute(&job, kernels));
+                    let scores = pool.install(|| score(&job, kernels, &parameters, with_train));
                     handle.blocking_send(Input::Event(Event::Evaluated(run, scores)));
                 });
             }

@@ -85,8 +85,7 @@ impl Sessions {
         let (id, handle) = (self.next_id.fetch_add(1, Ordering::Relaxed), self.handle.clone());
         let wire::Hello { threads, cache_bytes, wants_shared_memory, .. } = hello;
         let memory_bytes = hello.memory_bytes.unwrap_or(u64::MAX);
-        let (machine, gpu) = (hello.machine, hello.gpu.map(printable_gpu));
-        let profile = Profile { name, threads, cache_bytes, memory_bytes, machine, gpu };
+        let profile = Profile { name, threads, cache_bytes, memory_bytes, machine: hello.machine };
         let folder = self.shared_memory.clone().filter(|_| wants_shared_memory);
         let (orders, queue) = mpsc::channel(ORDERS_QUEUED);
         let (offering, offers) = mpsc::channel(ORDERS_QUEUED);
@@ -207,12 +206,6 @@ async fn greeting(reports: &mut Streaming<wire::Report>) -> Result<report::Kind,
     let silent = || Status::unavailable("no greeting came");
     let report = timeout(GREETING_TIMEOUT, reports.message()).await.map_err(|_| silent())?;
     report.map_err(refuse_oversized)?.and_then(|report| report.kind).ok_or_else(silent)
-}
-
-fn printable_gpu(mut gpu: Box<wire::Gpu>) -> Box<wire::Gpu> {
-    let texts = gpu.declined.values_mut().chain([&mut gpu.name]);
-    texts.for_each(|text| *text = printable(text));
-    gpu
 }
 
 /// Makes a message that is too large a refusal, so that the worker does not try again.

@@ -4,14 +4,14 @@
 //! [`Cluster::handle`] only records what has happened, and [`Cluster::act`] decides. So a driver
 //! that has been held up can pass on all the waiting reports before any worker is found to be late.
 
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::VecDeque;
 use std::sync::Arc;
 
 use anyhow::anyhow;
 use lockstep_common::{Job, Tensor};
 use lockstep_jobs::{Curve, DesiredState, Epoch};
 use lockstep_proto::wire::{self, report};
-use lockstep_proto::{WorkerChange, WorkerState, printable};
+use lockstep_proto::{WorkerChange, WorkerState};
 
 use super::lending::{self, Need, Runs};
 use super::pool::WorkerPool;
@@ -115,29 +115,19 @@ impl Cluster {
         self.workers().map(|worker| worker.profile.memory_bytes).max().unwrap_or(u64::MAX)
     }
 
-    /// If there are workers and every one has declined a job, the first one's reason.
-    pub fn why_all_decline(&self, job: &str) -> Option<&str> {
-        let mut reasons = self.workers().map(|worker| worker.profile.reason_to_decline(job));
-        reasons.next()?.filter(|_| reasons.all(|reason| reason.is_some()))
-    }
-
     fn join(&mut self, now: Time, id: WorkerId, profile: Profile) {
-        let means = match &profile.gpu {
-            Some(gpu) => format!("it computes on {}", gpu.name),
-            None => format!("it has {} thread(s)", profile.threads),
-        };
+        let threads = format!("it has {} thread(s)", profile.threads);
         self.pool.departed.retain(|departed| departed.name != profile.name);
         self.pool.free.insert(id, Worker::new(id, profile));
         // It is lent first, so that the event names the job that it joins.
         self.lend(now, id);
-        self.log_change(now, id, WorkerChange::Joined, &means);
+        self.log_change(now, id, WorkerChange::Joined, &threads);
     }
 
     fn receive(&mut self, now: Time, id: WorkerId, report: report::Kind, tensor: Tensor) {
         let result = match (report, self.run_of(id)) {
-            (report::Kind::Leave(wire::Leave { reason }), _) => {
-                let reason = if reason.is_empty() { "it has handed over" } else { &reason };
-                self.log_change(now, id, WorkerChange::Left, &printable(reason));
+            (report::Kind::Leave(_), _) => {
+                self.log_change(now, id, WorkerChange::Left, "it has handed over");
                 self.remove_worker(id);
                 return self.actions.push(Action::Disconnect(id, None));
             }
@@ -197,10 +187,7 @@ impl Cluster {
 
     fn stop_unwanted_jobs(&mut self, now: Time) {
         for (id, ticket) in self.queue.open_jobs() {
-            // A job that no worker will take goes back to the queue, and makes room for others.
-            let is_unwanted = self.is_stopping
-                || ticket.desired != DesiredState::Run
-                || self.why_all_decline(&ticket.id).is_some();
+            let is_unwanted = self.is_stopping || ticket.desired != DesiredState::Run;
             // A job that is still being opened is stopped once it has a run.
             if let Some(run) = self.runs.get_mut(&id).filter(|_| is_unwanted) {
                 run.stop(now);
@@ -264,7 +251,6 @@ impl Cluster {
             workers: self.workers().count(),
             coordinator_bytes: self.memory_bytes,
             largest_worker_bytes: self.largest_worker_bytes(),
-            declined: self.declined_jobs(),
         };
         let needs_workers = |run| self.runs.get(&run).is_none_or(JobRun::needs_workers);
         while !self.is_stopping
@@ -272,12 +258,6 @@ impl Cluster {
         {
             self.actions.push(Action::Effect(run, Effect::Open(ticket.into())));
         }
-    }
-
-    fn declined_jobs(&self) -> BTreeSet<String> {
-        let first = self.workers().next().and_then(|worker| worker.profile.gpu.as_ref());
-        let jobs = first.into_iter().flat_map(|gpu| gpu.declined.keys());
-        jobs.filter(|job| self.why_all_decline(job).is_some()).cloned().collect()
     }
 
     /// Tells the free workers to drop their shards, unless a job that is being opened may use them.

@@ -21,12 +21,11 @@ pub(super) enum Need {
     Standby(usize),
 }
 
-/// The job with the most urgent need, among those that this worker has not declined, and that fit
-/// into its memory and into the coordinator's `memory_bytes`.
+/// The job with the most urgent need, among those that fit into this worker's memory and into the
+/// coordinator's `memory_bytes`.
 pub(super) fn neediest(runs: &Runs, worker: &Worker, memory_bytes: u64) -> Option<(Need, RunId)> {
     let fits = |run: &JobRun| {
-        worker.profile.reason_to_decline(&run.job().id).is_none()
-            && run.memory().worker <= worker.profile.memory_bytes
+        run.memory().worker <= worker.profile.memory_bytes
             && run.memory().at_coordinator(run.roster().workers().len() + 1) <= memory_bytes
     };
     let candidates = runs.iter().filter(|(_, run)| run.needs_workers() && fits(run));

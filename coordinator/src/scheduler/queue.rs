@@ -1,6 +1,6 @@
 //! Every job that the coordinator knows, and which of them is opened next.
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::collections::{BTreeMap, VecDeque};
 
 use itertools::Itertools;
 use lockstep_jobs::{DesiredState, Submission, Ticket};
@@ -29,8 +29,6 @@ pub(super) struct Capacity {
     pub workers: usize,
     pub coordinator_bytes: u64,
     pub largest_worker_bytes: u64,
-    /// The jobs that every worker has declined.
-    pub declined: BTreeSet<String>,
 }
 
 impl JobQueue {
@@ -98,11 +96,8 @@ impl JobQueue {
         capacity: &Capacity,
         needs_workers: impl Fn(RunId) -> bool,
     ) -> Option<(RunId, Ticket)> {
-        // A job that no worker can take must not hold up those behind it.
-        let fits_a_worker = |job: &Ticket| {
-            job.memory.worker <= capacity.largest_worker_bytes
-                && !capacity.declined.contains(&job.id)
-        };
+        // A job that is too large for every worker must not hold up those behind it.
+        let fits_a_worker = |job: &Ticket| job.memory.worker <= capacity.largest_worker_bytes;
         let place = self.waiting.iter().position(|id| fits_a_worker(&self.records[id].ticket))?;
         let next = &self.records[&self.waiting[place]].ticket;
         let competing =

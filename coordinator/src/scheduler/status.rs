@@ -45,10 +45,6 @@ fn jobs(cluster: &Cluster) -> Vec<wire::JobStatus> {
         if let Some(too_large) = fit.err().filter(|_| record.should_run()) {
             status.reason = too_large.to_string();
         }
-        if let Some(reason) = cluster.why_all_decline(&ticket.id).filter(|_| record.should_run()) {
-            status.reason = format!("every worker has declined it: {reason}");
-            status.is_declined = true;
-        }
         status
     };
     records.into_iter().map(job).collect()
@@ -80,13 +76,7 @@ fn connected_workers(cluster: &Cluster) -> impl Iterator<Item = (&Profile, wire:
     };
     let mut connected = BTreeMap::new();
     for (&id, worker) in &pool.free {
-        let mut to_run = cluster.queue().records().filter(|record| record.should_run());
-        let declined = to_run.find_map(|Record { ticket, .. }| {
-            let reason = worker.profile.reason_to_decline(&ticket.id)?;
-            Some(format!("it has declined job {}: {reason}", ticket.id))
-        });
-        let status = worker.status(WorkerState::Idle, declined.as_deref().unwrap_or(why_free));
-        connected.insert(id, (&worker.profile, status));
+        connected.insert(id, (&worker.profile, worker.status(WorkerState::Idle, why_free)));
     }
     for run in runs.values() {
         for (&id, worker) in run.roster().workers() {

@@ -69,19 +69,20 @@ impl Outbox {
     }
 
     /// Lets `write` fill a tensor in the place from which it is sent.
-    pub fn fill(
-        &self,
-        lines: usize,
-        write: impl FnOnce(&mut [Line]) -> Result<()>,
-    ) -> Result<Payload> {
+    pub fn fill(&self, lines: usize, write: impl FnOnce(&mut [Line])) -> Payload {
         if let Some(claim) = self.slots.as_ref().and_then(|slots| slots.claim(lines)) {
-            let mut written = Ok(());
-            let slot = claim.fill(|to| written = write(to));
-            return written.map(|()| Payload::Shared { slot, lines });
+            return Payload::Shared { slot: claim.fill(write), lines };
         }
         let mut tensor = vec![Line::ZERO; lines];
-        write(&mut tensor)?;
-        Ok(Payload::Inline(tensor.into()))
+        write(&mut tensor);
+        Payload::Inline(tensor.into())
+    }
+
+    pub fn copy(&self, tensor: Tensor) -> Payload {
+        let lines = tensor.len();
+        let claim = self.slots.as_ref().and_then(|slots| slots.claim(lines));
+        let Some(claim) = claim else { return Payload::Inline(tensor) };
+        Payload::Shared { slot: claim.fill(|to| to.copy_from_slice(&tensor)), lines }
     }
 }
 
@@ -202,7 +203,7 @@ mod tests {
     fn tensors_arrive_whole_in_chunks() {
         let mut inbox = Inbox::default();
         for lines in [0, 1, 4096, 4097, 10_000] {
-            let payload = Payload::Inline(numbered(lines));
+            let payload = Outbox::default().copy(numbered(lines));
             assert_eq!(*deliver(payload, &mut inbox, 10_000).unwrap(), *numbered(lines));
         }
     }
@@ -235,12 +236,7 @@ mod tests {
         assert_eq!(folder.path().read_dir().unwrap().count(), 0);
 
         let mut send = |lines| {
-            let payload = outbox
-                .fill(lines, |to| {
-                    to.copy_from_slice(&numbered(lines));
-                    Ok(())
-                })
-                .unwrap();
+            let payload = outbox.copy(numbered(lines));
             let shared = matches!(payload, Payload::Shared { .. });
             (shared, deliver(payload, &mut inbox, 100).unwrap())
         };

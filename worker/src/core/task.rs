@@ -1,14 +1,12 @@
 //! One assignment, computed a piece at a time: the parts of its nodes' sums, or a lease's rounds.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
-use anyhow::Result;
-use lockstep_common::device::{Device, Shards};
-use lockstep_common::{Dataset, Diverged, Node, Plan, State, Tensor, Trainer};
+use lockstep_common::{Dataset, Diverged, Kernels, Node, Plan, State, Tensor, Trainer};
 use lockstep_proto::wire::{self, report};
 use lockstep_proto::{Outbox, Payload};
 
@@ -28,26 +26,13 @@ pub struct JobInfo {
     pub plan: Plan,
     /// Jobs with the same `shards_id` have the same shards, so the worker keeps those between them.
     pub shards_id: String,
-    pub evaluation_samples: Vec<u64>,
-}
-
-impl JobInfo {
-    /// The numbers after the last shard stand for the evaluation sets.
-    pub fn shard_samples(&self, shard: u32) -> usize {
-        match shard.checked_sub(self.plan.shards()) {
-            None => self.plan.shard_samples(shard),
-            Some(set) => self.evaluation_samples[set as usize] as usize,
-        }
-    }
 }
 
 pub struct Task {
     pub(super) assignment: u64,
-    pub job: Arc<JobInfo>,
+    pub(super) job: Arc<JobInfo>,
     /// The shards that it needs, until the trainer has taken them.
-    pub(super) shards: Option<Shards>,
-    /// Empty unless the device is a GPU.
-    pub(super) evaluation_sets: Vec<Arc<Dataset>>,
+    pub(super) shards: Option<BTreeMap<u32, Arc<Dataset>>>,
     pub(super) outbox: Outbox,
     pub(super) kind: TaskKind,
     /// Its reports are for `Worker::computed`, and not for the coordinator.
@@ -70,7 +55,6 @@ pub(super) struct Sums {
 }
 
 pub(super) struct Lease {
-    /// Once it has begun, the values are with the trainer.
     state: State,
     /// The coordinator may move it while a round is computed.
     until_step: Arc<AtomicU64>,
@@ -82,16 +66,8 @@ pub(super) struct Lease {
 
 /// The result of one piece of a task.
 pub enum Computed {
-    Part {
-        node: Node,
-        lines: Range<usize>,
-        values: Payload,
-    },
-    /// If they have ended an epoch, the right answers in each evaluation set that the device has.
-    Rounds {
-        correct: Vec<u64>,
-    },
-    Diverged(Diverged),
+    Part { node: Node, lines: Range<usize>, values: Payload },
+    Round(Result<(), Diverged>),
 }
 
 /// The time that a piece has taken.
@@ -105,87 +81,39 @@ pub struct Spent {
 
 /// Computes tasks, and keeps one job's working memory from one to the next.
 pub struct Computer {
-    device: Arc<dyn Device>,
+    kernels: Kernels,
     trainer: Option<(String, Trainer)>,
 }
 
-/// An error is one of the [`Device`], and ends the task.
 impl Computer {
-    pub fn new(device: Arc<dyn Device>) -> Self {
-        Self { device, trainer: None }
+    pub fn new(kernels: Kernels) -> Self {
+        Self { kernels, trainer: None }
     }
 
     pub fn free_memory(&mut self) {
         self.trainer = None;
     }
 
-    /// Computes a task's next piece, on the current rayon pool. [`Computer::report`] must follow.
-    pub fn compute(&mut self, task: &mut Task) -> Result<Computed> {
+    /// Computes a task's next piece, on the current rayon pool. [`Task::report`] must follow.
+    pub fn compute(&mut self, task: &mut Task) -> Computed {
         let JobInfo { id, plan, .. } = &*task.job;
         self.trainer.take_if(|(job, _)| job != id);
-        let (_, trainer) = match &mut self.trainer {
-            Some(known) => known,
-            none => {
-                none.insert((id.clone(), Trainer::new(plan, &*self.device, &task.evaluation_sets)?))
-            }
-        };
-        if let Some(shards) = task.shards.take() {
-            trainer.hold(shards)?;
-            if let TaskKind::Lease(lease) = &mut task.kind {
-                trainer.resume(&mut lease.state)?;
-            }
-        }
+        let new = || (id.clone(), Trainer::new(plan.clone(), self.kernels));
+        let (_, trainer) = self.trainer.get_or_insert_with(new);
+        task.shards.take().into_iter().for_each(|shards| trainer.hold(shards));
         match &mut task.kind {
             TaskKind::Sums(sums) => {
                 let (node, lines) = sums.parts.pop_front().expect("the task is not over");
                 if lines.start == 0 {
-                    sums.loss = trainer.compute_sum(&sums.parameters, sums.step, node)?;
+                    sums.loss = trainer.compute_sum(&sums.parameters, sums.step, node);
                 }
                 let values =
-                    task.outbox.fill(lines.len(), |to| trainer.write_sum(lines.clone(), to))?;
-                Ok(Computed::Part { node, lines, values })
+                    task.outbox.fill(lines.len(), |to| trainer.write_sum(lines.clone(), to));
+                Computed::Part { node, lines, values }
             }
-            TaskKind::Lease(lease) => lease.advance(plan, trainer),
+            TaskKind::Lease(lease) if lease.is_over(plan) => Computed::Round(Ok(())),
+            TaskKind::Lease(lease) => Computed::Round(trainer.step(&mut lease.state)),
         }
-    }
-
-    /// Returns what to send after a piece, and whether the task is over.
-    /// `is_link_busy` says that an earlier report is still waiting to be sent.
-    pub fn report(
-        &self,
-        task: &mut Task,
-        piece: Computed,
-        spent: Spent,
-        is_link_busy: bool,
-    ) -> Result<(Vec<Report>, bool)> {
-        let (assignment, plan) = (task.assignment, &task.job.plan);
-        Ok(match (piece, &mut task.kind) {
-            (Computed::Part { node, lines, values }, TaskKind::Sums(sums)) => {
-                let first_line = lines.start as u64;
-                let part = wire::Part { assignment, node: Some(node.into()), first_line };
-                let mut reports = vec![(report::Kind::Part(part), values)];
-                reports.extend(sums.report(assignment, node, spent));
-                (reports, sums.parts.is_empty())
-            }
-            (Computed::Diverged(Diverged { step }), _) => {
-                let diverged = wire::Diverged { assignment, step };
-                (vec![(report::Kind::Diverged(diverged), Payload::None)], true)
-            }
-            (Computed::Rounds { correct }, TaskKind::Lease(lease)) => {
-                let (progress, snapshot) = lease.report(assignment, plan, spent, is_link_busy);
-                let is_last = snapshot.as_ref().is_some_and(|snapshot| snapshot.is_last);
-                let mut reports = Vec::from_iter(progress);
-                if let Some(snapshot) = snapshot {
-                    let (_, trainer) = self.trainer.as_ref().expect("it has computed the piece");
-                    let values =
-                        task.outbox.fill(plan.state_lines(), |to| trainer.write_values(to));
-                    let snapshot = wire::Snapshot { correct, ..snapshot };
-                    reports.push((report::Kind::Snapshot(snapshot), values?));
-                }
-                (reports, is_last)
-            }
-            _ => unreachable!("a task reports only its own pieces"),
-        })
     }
 }
 
@@ -215,6 +143,34 @@ impl Task {
             TaskKind::Lease(lease) => {
                 plan.round_samples(lease.state.step, Node::root(plan.shards()))
             }
+        }
+    }
+
+    /// Returns what to send after a piece, and whether the task is over.
+    /// `is_link_busy` says that an earlier report is still waiting to be sent.
+    pub fn report(
+        &mut self,
+        piece: Computed,
+        spent: Spent,
+        is_link_busy: bool,
+    ) -> (Vec<Report>, bool) {
+        let assignment = self.assignment;
+        match (piece, &mut self.kind) {
+            (Computed::Part { node, lines, values }, TaskKind::Sums(sums)) => {
+                let first_line = lines.start as u64;
+                let part = wire::Part { assignment, node: Some(node.into()), first_line };
+                let mut reports = vec![(report::Kind::Part(part), values)];
+                reports.extend(sums.report(assignment, node, spent));
+                (reports, sums.parts.is_empty())
+            }
+            (Computed::Round(Err(Diverged { step })), _) => {
+                let diverged = wire::Diverged { assignment, step };
+                (vec![(report::Kind::Diverged(diverged), Payload::None)], true)
+            }
+            (Computed::Round(Ok(())), TaskKind::Lease(lease)) => {
+                lease.report(assignment, &self.job.plan, &self.outbox, spent.compute, is_link_busy)
+            }
+            _ => unreachable!("a task reports only its own pieces"),
         }
     }
 }
@@ -253,56 +209,42 @@ impl Lease {
         Self { state, until_step, since_check, since_progress, since_snapshot }
     }
 
-    fn end(&self, plan: &Plan) -> u64 {
-        self.until_step.load(Ordering::Relaxed).min(plan.steps())
-    }
-
     fn is_over(&self, plan: &Plan) -> bool {
-        self.state.step >= self.end(plan)
+        self.state.step >= self.until_step.load(Ordering::Relaxed).min(plan.steps())
     }
 
-    fn advance(&mut self, plan: &Plan, trainer: &mut Trainer) -> Result<Computed> {
-        let end = self.end(plan);
-        if self.state.step >= end {
-            return Ok(Computed::Rounds { correct: Vec::new() });
-        }
-        if let Err(error) = trainer.advance(&mut self.state, end) {
-            return error.downcast().map(Computed::Diverged);
-        }
-        let correct = plan.is_epoch_end(self.state.step).then(|| trainer.count_correct());
-        Ok(Computed::Rounds { correct: correct.transpose()?.unwrap_or_default() })
-    }
-
-    /// The report of its progress and the snapshot after that, as far as they are due.
     fn report(
         &mut self,
         assignment: u64,
         plan: &Plan,
-        spent: Spent,
+        outbox: &Outbox,
+        time: Duration,
         is_link_busy: bool,
-    ) -> (Option<Report>, Option<wire::Snapshot>) {
+    ) -> (Vec<Report>, bool) {
         for since in [&mut self.since_check, &mut self.since_progress, &mut self.since_snapshot] {
-            *since += spent.compute;
+            *since += time;
         }
         let (step, is_last) = (self.state.step, self.is_over(plan));
         // The coordinator needs the state at each epoch's end, to evaluate it.
         let must_send_state = is_last || plan.is_epoch_end(step);
         if !must_send_state && self.since_check < PROGRESS_INTERVAL {
-            return (None, None);
+            return (Vec::new(), false);
         }
         self.since_check = Duration::ZERO;
         // While the link is busy with the last state, more reports would only hold up the steps.
         if !must_send_state && is_link_busy {
             self.since_snapshot = Duration::ZERO;
-            return (None, None);
+            return (Vec::new(), false);
         }
         let compute_nanos = std::mem::take(&mut self.since_progress).as_nanos() as u64;
-        let progress = report::Kind::Progress(wire::Progress { assignment, step, compute_nanos });
-        let snapshot = (must_send_state || self.since_snapshot >= SNAPSHOT_INTERVAL).then(|| {
+        let progress = wire::Progress { assignment, step, compute_nanos };
+        let mut reports = vec![(report::Kind::Progress(progress), Payload::None)];
+        if must_send_state || self.since_snapshot >= SNAPSHOT_INTERVAL {
             self.since_snapshot = Duration::ZERO;
             let totals = Some((&self.state).into());
-            wire::Snapshot { assignment, totals, is_last, correct: Vec::new() }
-        });
-        (Some((progress, Payload::None)), snapshot)
+            let snapshot = report::Kind::Snapshot(wire::Snapshot { assignment, totals, is_last });
+            reports.push((snapshot, outbox.copy(self.state.values.clone())));
+        }
+        (reports, is_last)
     }
 }

@@ -1,12 +1,11 @@
 //! Turns the coordinator's orders into shards to fetch, tasks to compute and reports to send.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use anyhow::{Context, Result, ensure};
-use lockstep_common::device::{Device, Shards};
-use lockstep_common::{Dataset, Tensor};
+use lockstep_common::{Dataset, Kernels, Tensor};
 use lockstep_proto::wire::{self, order, report};
 use lockstep_proto::{Inbox, Outbox, Payload};
 
@@ -15,11 +14,9 @@ use super::task::{JobInfo, Lease, Report, Sums, Task, TaskKind};
 
 /// Its shards outlive a connection, so a coordinator that restarts need not send them again.
 pub struct Worker {
-    device: Arc<dyn Device>,
+    kernels: Kernels,
     job: Option<Arc<JobInfo>>,
-    shards: Shards,
-    /// A GPU gets them before any shard.
-    evaluation_sets: Vec<Arc<Dataset>>,
+    shards: BTreeMap<u32, Arc<Dataset>>,
     connection: Connection,
 }
 
@@ -69,7 +66,7 @@ pub enum Command {
     Compute(Box<Task>),
     FreeMemory,
     /// Sends the `Leave` report, after the reports of every earlier command.
-    Leave(wire::Leave),
+    Leave,
 }
 
 impl Action {
@@ -79,9 +76,8 @@ impl Action {
 }
 
 impl Worker {
-    pub fn new(device: Arc<dyn Device>) -> Self {
-        let (job, shards, evaluation_sets, connection) = Default::default();
-        Self { device, job, shards, evaluation_sets, connection }
+    pub fn new(kernels: Kernels) -> Self {
+        Self { kernels, job: None, shards: BTreeMap::new(), connection: Connection::default() }
     }
 
     /// An error means that the coordinator has broken the protocol.
@@ -148,7 +144,7 @@ impl Worker {
             let has_newer_order = self.connection.hold.version != version;
             return Ok(if has_newer_order { self.load() } else { Vec::new() });
         };
-        let (expected, classes) = (job.shard_samples(shard), job.plan.classes);
+        let (expected, classes) = (job.plan.shard_samples(shard), job.plan.classes);
         ensure!(
             data.len() == expected && data.classes() <= classes,
             "expected {expected} samples of {classes} classes in shard {shard}, found {} of {}",
@@ -157,17 +153,15 @@ impl Worker {
         );
         if self.has_shards_of(&job) && self.connection.hold.shards.contains(&shard) {
             self.shards.insert(shard, data.into());
-        } else if self.has_shards_of(&job) && self.missing_evaluation_set(&job) == Some(shard) {
-            self.evaluation_sets.push(data.into());
         }
         Ok(self.load())
     }
 
     /// Hands back any lease, and takes no more orders.
-    pub fn leave(&mut self, reason: String) -> Action {
+    pub fn leave(&mut self) -> Action {
         self.connection.end_lease();
         self.connection.is_leaving = true;
-        Action::Queue(Command::Leave(wire::Leave { reason }))
+        Action::Queue(Command::Leave)
     }
 
     pub fn is_leaving(&self) -> bool {
@@ -181,23 +175,16 @@ impl Worker {
     fn hold(&mut self, mut hold: wire::Hold) -> Result<Vec<Action>> {
         self.connection.inbox.unmap_published();
         let Some(plan) = hold.plan.take() else {
-            (self.job, self.shards, self.connection.hold) = (None, Shards::new(), hold);
-            self.evaluation_sets.clear();
+            (self.job, self.shards, self.connection.hold) = (None, BTreeMap::new(), hold);
             return Ok(vec![Action::Queue(Command::FreeMemory)]);
         };
         let job = match self.job.clone() {
             Some(job) if job.id == plan.job => job,
-            _ => Arc::new(JobInfo {
-                plan: plan.check()?,
-                id: plan.job,
-                shards_id: plan.shards_id,
-                evaluation_samples: plan.evaluation_samples,
-            }),
+            _ => Arc::new(JobInfo { plan: plan.check()?, id: plan.job, shards_id: plan.shards_id }),
         };
         ensure!(hold.shards.iter().all(|&shard| shard < job.plan.shards()), "no such shard");
         let (is_same_data, wanted) = (self.has_shards_of(&job), BTreeSet::from_iter(&hold.shards));
         self.shards.retain(|shard, _| is_same_data && wanted.contains(shard));
-        self.evaluation_sets.retain(|_| is_same_data);
         let free_memory = hold.shards.is_empty().then_some(Action::Queue(Command::FreeMemory));
         (self.job, self.connection.hold) = (Some(job), hold);
         // By now it has been offered shared memory, which would show that it needs no peers.
@@ -210,25 +197,17 @@ impl Worker {
     /// Reports what is held and fetches the next shard, unless one is on its way. The coordinator
     /// uses the time between two such reports as the time of one fetch.
     fn load(&mut self) -> Vec<Action> {
-        let Connection { hold, fetch, is_leaving, .. } = &self.connection;
+        let Connection { hold, fetch, is_leaving, .. } = &mut self.connection;
         let Some(job) = self.job.clone().filter(|_| fetch.is_none() && !*is_leaving) else {
             return Vec::new();
         };
         let (version, shards) = (hold.version, self.shards.keys().copied().collect());
         let mut actions = vec![Action::report(report::Kind::Held(wire::Held { version, shards }))];
         if let Some(&shard) = hold.shards.iter().find(|shard| !self.shards.contains_key(shard)) {
-            let shard = self.missing_evaluation_set(&job).unwrap_or(shard);
-            self.connection.fetch = Some(Fetch { job: job.clone(), shard, version });
+            *fetch = Some(Fetch { job: job.clone(), shard, version });
             actions.push(Action::Fetch(job, shard));
         }
         actions
-    }
-
-    /// The number by which the next one is fetched.
-    fn missing_evaluation_set(&self, job: &JobInfo) -> Option<u32> {
-        let held = self.evaluation_sets.len();
-        let is_missing = self.device.is_gpu() && held < job.evaluation_samples.len();
-        is_missing.then(|| job.plan.shards() + held as u32)
     }
 
     fn start_sums(&mut self, order: wire::Compute, parameters: Tensor) -> Result<Vec<Action>> {
@@ -245,17 +224,16 @@ impl Worker {
             true => (job.plan.network.cut(1), Outbox::default()),
             false => (job.plan.network.cut(parts as usize), self.connection.outbox.clone()),
         };
-        let shards = nodes.iter().flat_map(|node| node.shards());
+        let shards = Some(self.held(nodes.iter().flat_map(|node| node.shards()))?);
         let kind = TaskKind::Sums(Sums::new(step, parameters, &nodes, &cut));
-        let task =
-            Box::new(Task { outbox, has_route, ..self.task(assignment, job, shards, kind)? });
+        let task = Box::new(Task { assignment, job, shards, outbox, kind, has_route });
 
         let connection = &mut self.connection;
         connection.next_assignment = assignment + 1;
         let due = connection.early.extract_if(.., |(part, _)| part.assignment <= assignment);
         let due: Vec<_> = due.filter(|(part, _)| part.assignment == assignment).collect();
         let Some(route) = route else { return Ok(vec![Action::Queue(Command::Compute(task))]) };
-        let exchange = Exchange::new(route, parts as usize, task, self.device.kernels())?;
+        let exchange = Exchange::new(route, parts as usize, task, self.kernels)?;
         let exchange = connection.exchange.insert(exchange);
         due.into_iter().for_each(|(part, values)| exchange.receive(part, values));
         let ready = Action::report(report::Kind::Ready(wire::Ready { assignment }));
@@ -267,23 +245,17 @@ impl Worker {
         let state = order.totals.unwrap_or_default().with_values(values, &job.plan)?;
         let until_step = Arc::new(AtomicU64::new(order.until_step));
         self.connection.lease = Some((order.assignment, until_step.clone()));
-        let (shards, kind) = (0..job.plan.shards(), TaskKind::Lease(Lease::new(state, until_step)));
-        Ok(Action::Queue(Command::Compute(self.task(order.assignment, job, shards, kind)?.into())))
+        let (shards, outbox) =
+            (Some(self.held(0..job.plan.shards())?), self.connection.outbox.clone());
+        let kind = TaskKind::Lease(Lease::new(state, until_step));
+        let task =
+            Task { assignment: order.assignment, job, shards, outbox, kind, has_route: false };
+        Ok(Action::Queue(Command::Compute(task.into())))
     }
 
-    fn task(
-        &self,
-        assignment: u64,
-        job: Arc<JobInfo>,
-        shards: impl Iterator<Item = u32>,
-        kind: TaskKind,
-    ) -> Result<Task> {
+    fn held(&self, shards: impl Iterator<Item = u32>) -> Result<BTreeMap<u32, Arc<Dataset>>> {
         let held = |shard| Some((shard, self.shards.get(&shard)?.clone()));
-        let shards: Option<Shards> = shards.map(held).collect();
-        ensure!(shards.is_some(), "an order names a shard that is not held");
-        let (evaluation_sets, outbox) =
-            (self.evaluation_sets.clone(), self.connection.outbox.clone());
-        Ok(Task { assignment, job, shards, evaluation_sets, outbox, kind, has_route: false })
+        shards.map(held).collect::<Option<_>>().context("an order names a shard that is not held")
     }
 
     fn job_named(&self, id: &str) -> Result<Arc<JobInfo>> {
@@ -332,7 +304,7 @@ impl Drop for Connection {
 mod tests {
     use std::time::Duration;
 
-    use lockstep_common::{Data, Job, Kernels, Recipe};
+    use lockstep_common::{Data, Job, Recipe};
 
     use super::*;
     use crate::core::task::{Computer, Spent};
@@ -344,7 +316,7 @@ mod tests {
     }
 
     fn send(worker: &mut Worker, kind: order::Kind, tensor: Tensor) -> Result<Vec<Action>> {
-        worker.receive(Payload::Inline(tensor).into_orders(kind).next().unwrap())
+        worker.receive(Outbox::default().copy(tensor).into_orders(kind).next().unwrap())
     }
 
     /// Orders these shards and serves the fetches. Returns the shards that were fetched.
@@ -373,12 +345,11 @@ mod tests {
 
     /// The steps at which a lease sends its state, if each takes 30 ms.
     fn snapshots(mut task: Box<Task>, is_link_busy: bool) -> Vec<u64> {
-        let (mut computer, mut steps) = (Computer::new(Arc::new(Kernels::vector())), Vec::new());
+        let (mut computer, mut steps) = (Computer::new(Kernels::vector()), Vec::new());
         loop {
-            let piece = computer.compute(&mut task).unwrap();
+            let piece = computer.compute(&mut task);
             let spent = Spent { compute: Duration::from_millis(30), ..Spent::default() };
-            let (reports, is_over) =
-                computer.report(&mut task, piece, spent, is_link_busy).unwrap();
+            let (reports, is_over) = task.report(piece, spent, is_link_busy);
             if let Some((report::Kind::Snapshot(snapshot), _)) = reports.last() {
                 steps.push(snapshot.totals.unwrap().step);
             }
@@ -390,7 +361,7 @@ mod tests {
 
     #[test]
     fn shards_are_fetched_in_order_and_outlive_a_connection() {
-        let (mut worker, job) = (Worker::new(Arc::new(Kernels::vector())), job());
+        let (mut worker, job) = (Worker::new(Kernels::vector()), job());
         assert_eq!(hold(&mut worker, &job, &[1, 0]), [1, 0]);
         worker.disconnect();
         assert_eq!(hold(&mut worker, &job, &[0]), [0; 0]);
@@ -400,12 +371,12 @@ mod tests {
 
     #[test]
     fn a_lease_sends_its_state_each_second_unless_its_link_is_busy_and_at_once_when_it_leaves() {
-        let (mut worker, job) = (Worker::new(Arc::new(Kernels::vector())), job());
+        let (mut worker, job) = (Worker::new(Kernels::vector()), job());
         hold(&mut worker, &job, &[0, 1]);
         assert_eq!(snapshots(lease(&mut worker, &job).unwrap(), false), [34, 68, 100]);
         assert_eq!(snapshots(lease(&mut worker, &job).unwrap(), true), [100]);
         let task = lease(&mut worker, &job).unwrap();
-        worker.leave(String::new());
+        worker.leave();
         assert_eq!(snapshots(task, true), [0]);
     }
 }

@@ -15,7 +15,7 @@ use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Code, Streaming};
 use tracing::{debug, info, warn};
 
-use super::compute::{ComputeThread, DeviceError};
+use super::compute::Commands;
 use super::options::Options;
 use super::peers::{PeerEvent, Peers};
 use crate::core::task::{JobInfo, REPORTS_QUEUED, Report};
@@ -31,7 +31,7 @@ pub(crate) enum Failure {
 
 pub(crate) struct Connection<'a> {
     options: &'a Options,
-    compute: &'a mut ComputeThread,
+    commands: &'a Commands,
     client: Client,
     orders: Streaming<wire::Order>,
     reports: mpsc::Sender<Report>,
@@ -46,7 +46,7 @@ impl<'a> Connection<'a> {
     pub async fn open(
         options: &'a Options,
         hello: wire::Hello,
-        compute: &'a mut ComputeThread,
+        commands: &'a Commands,
     ) -> Result<Self, Failure> {
         let address = &options.coordinator;
         let token = options.token.load(address)?.with_context(|| {
@@ -61,26 +61,22 @@ impl<'a> Connection<'a> {
             .chain(ReceiverStream::new(queue))
             .flat_map(|(kind, payload)| stream::iter(payload.into_reports(kind)));
         let orders = client.work(outgoing).await?.into_inner();
-        let (threads, device) = (options.threads, options.device.name());
-        info!("joined the coordinator at {address} with {threads} thread(s) and {device}");
+        let (threads, kernels) = (options.threads, options.kernels.name());
+        info!("joined the coordinator at {address} with {threads} thread(s) and {kernels} kernels");
         let (routed, fetches) = (mpsc::channel(REPORTS_QUEUED), FuturesUnordered::new());
-        Ok(Self { options, compute, client, orders, reports, routed, peers: None, fetches })
+        Ok(Self { options, commands, client, orders, reports, routed, peers: None, fetches })
     }
 
-    /// Returns `Ok` once it has left: because it was told to stop, or after this error.
+    /// Returns `Ok` once it has been told to stop and has handed over.
     pub async fn serve(
         mut self,
         worker: &mut Worker,
         mut is_stopping: watch::Receiver<bool>,
-    ) -> Result<Option<DeviceError>, Failure> {
-        let mut device_error = None;
+    ) -> Result<(), Failure> {
         while !worker.is_leaving() {
             let actions = tokio::select! {
                 biased;
-                _ = is_stopping.changed() => vec![worker.leave(String::new())],
-                Some(error) = self.compute.errors.recv() => {
-                    vec![worker.leave(device_error.insert(error).error.to_string())]
-                }
+                _ = is_stopping.changed() => vec![worker.leave()],
                 order = self.orders.message() => {
                     worker.receive(order?.context("the coordinator closed the connection")?)?
                 }
@@ -96,7 +92,8 @@ impl<'a> Connection<'a> {
         self.routed.1.close();
         // The coordinator closes the stream once it has read all that was handed over.
         while let Ok(Some(_)) = self.orders.message().await {}
-        Ok(device_error)
+        info!("handed over and left");
+        Ok(())
     }
 
     async fn perform(&mut self, worker: &mut Worker, mut actions: VecDeque<Action>) -> Result<()> {
@@ -134,7 +131,7 @@ impl<'a> Connection<'a> {
                 Action::Queue(command) => {
                     let has_route = matches!(&command, Command::Compute(task) if task.has_route);
                     let reports = if has_route { &self.routed.0 } else { &self.reports };
-                    let sent = self.compute.commands.send((command, reports.clone())).await;
+                    let sent = self.commands.send((command, reports.clone())).await;
                     sent.ok().context("the compute thread has ended")?;
                 }
             }
@@ -151,7 +148,7 @@ async fn fetch(mut client: Client, job: Arc<JobInfo>, shard: u32) -> Result<Opti
         Err(status) if status.code() == Code::NotFound => return Ok(None),
         answer => answer.map_err(failed)?.into_inner(),
     };
-    let expected = job.shard_samples(shard);
+    let expected = job.plan.shard_samples(shard);
     let mut data = Dataset::with_capacity(job.plan.shape, expected);
     while data.len() <= expected
         && let Some(samples) = pieces.message().await.map_err(failed)?

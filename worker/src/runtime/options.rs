@@ -2,10 +2,9 @@
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
-use std::sync::Arc;
 use std::time::Duration;
 
-use lockstep_common::device::Device;
+use lockstep_common::Kernels;
 use lockstep_proto::{Address, TokenSource};
 
 pub struct Options {
@@ -13,7 +12,7 @@ pub struct Options {
     pub token: TokenSource,
     pub name: String,
     pub threads: usize,
-    pub device: Arc<dyn Device>,
+    pub kernels: Kernels,
     /// How much data it will hold. The shards that it computes are held even if they take more.
     pub cache_bytes: u64,
     /// It is given no job that needs more.

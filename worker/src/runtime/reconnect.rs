@@ -1,15 +1,13 @@
-//! Keeps a worker connected, until it is stopped or refused, or its device breaks.
+//! Keeps a worker connected, until it is stopped or refused.
 
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
-use lockstep_common::device::Declined;
-use lockstep_common::{limits, self_check};
+use anyhow::{Context, Result};
 use lockstep_proto::{TokenSource, wire};
 use tokio::sync::watch;
-use tracing::{info, warn};
+use tracing::warn;
 
-use super::compute::{self, DeviceError};
+use super::compute;
 use super::connection::{Connection, Failure};
 use super::options::Options;
 use crate::core::worker::Worker;
@@ -36,13 +34,21 @@ pub async fn run(options: Options, stop: impl Future<Output = ()>) -> Result<()>
 }
 
 async fn keep_connected(options: &Options, is_stopping: watch::Receiver<bool>) -> Result<()> {
-    let mut compute = compute::start(options.threads, options.device.clone())?;
-    let (mut worker, mut hello) = (Worker::new(options.device.clone()), greeting(options)?);
+    let commands = compute::start(options.threads, options.kernels)?;
+    let mut worker = Worker::new(options.kernels);
+    let hello = wire::Hello {
+        name: options.name.clone(),
+        threads: options.threads as u32,
+        cache_bytes: options.cache_bytes,
+        memory_bytes: Some(options.memory_bytes),
+        wants_shared_memory: options.shared_memory.is_some(),
+        ..wire::Hello::of_this_process(options.kernels)?
+    };
     let token_is_in_file = !matches!(options.token, TokenSource::Given(_));
     let mut give_up_at = Instant::now().checked_add(options.join_timeout);
     let (mut delay, mut last_warning) = (FIRST_RETRY_DELAY, String::new());
     while !*is_stopping.borrow() {
-        let result = match Connection::open(options, hello.clone(), &mut compute).await {
+        let result = match Connection::open(options, hello.clone(), &commands).await {
             Ok(connection) => {
                 (give_up_at, delay, last_warning) = (None, FIRST_RETRY_DELAY, String::new());
                 connection.serve(&mut worker, is_stopping.clone()).await
@@ -51,14 +57,7 @@ async fn keep_connected(options: &Options, is_stopping: watch::Receiver<bool>) -
         };
         worker.disconnect();
         let error = match result {
-            Ok(None) => {
-                info!("handed over and left");
-                break;
-            }
-            Ok(Some(error)) => {
-                decline(&mut hello, error)?;
-                continue;
-            }
+            Ok(()) => break,
             Err(Failure::Temporary(error)) => error,
             // A rotated token reaches this file and the coordinator's at different times.
             Err(Failure::WrongToken(error)) if token_is_in_file => error,
@@ -76,39 +75,5 @@ async fn keep_connected(options: &Options, is_stopping: watch::Receiver<bool>) -
         tokio::time::sleep(delay).await;
         delay = MAX_RETRY_DELAY.min(2 * delay);
     }
-    Ok(())
-}
-
-fn greeting(options: &Options) -> Result<wire::Hello> {
-    let device = &*options.device;
-    let own = wire::Hello::of_this_process(device.kernels())?;
-    let gpu = device.is_gpu().then(|| wire::Gpu { name: device.name(), ..Default::default() });
-    if let Some(wire::Gpu { name, .. }) = &gpu {
-        let found =
-            self_check(device).with_context(|| format!("{name} fails a small known job"))?;
-        let expected = &own.self_check;
-        ensure!(found == *expected, "a small known job gives {found} on {name}, not {expected}");
-    }
-    Ok(wire::Hello {
-        name: options.name.clone(),
-        threads: options.threads as u32,
-        cache_bytes: options.cache_bytes,
-        memory_bytes: Some(options.memory_bytes),
-        wants_shared_memory: options.shared_memory.is_some(),
-        gpu: gpu.map(Box::new),
-        ..own
-    })
-}
-
-/// Makes the next greeting decline the job, unless the error means that the device is broken.
-fn decline(hello: &mut wire::Hello, DeviceError { job, error }: DeviceError) -> Result<()> {
-    let Declined(reason) = error.downcast().context("the GPU has failed")?;
-    warn!("it declines job {job}: {reason}");
-    let declined = &mut hello.gpu.get_or_insert_default().declined;
-    // No coordinator has more jobs than this, so some of these have been removed.
-    if declined.len() == limits::JOBS {
-        declined.clear();
-    }
-    declined.insert(job, reason);
     Ok(())
 }
