@@ -137,14 +137,18 @@ fn a_freeze_in_a_workers_first_transfer_does_not_lengthen_the_next_faults_stall(
     let mut world = new_cluster(2, "", |_, _| {});
     // Until their dialling is answered, the workers' sums go straight to the coordinator.
     world.peer_network.cuts.extend([((0, 1), millis(2500)), ((1, 0), millis(2500))]);
-    world.run_for(millis(1));
-    while world.status().workers.get(1).is_none_or(|worker| worker.state != "working") {
-        world.run_for(millis(1));
-    }
+    let run_until = |world: &mut World, holds: fn(&World) -> bool| {
+        let is_reached = (0..60_000).any(|_| {
+            world.run_for(millis(1));
+            holds(world)
+        });
+        assert!(is_reached);
+    };
+    run_until(&mut world, |world| {
+        world.status().workers.get(1).is_some_and(|w| w.state == "working")
+    });
     world.processes[1].frozen_until = world.now() + millis(3000);
-    while adders(&world) != [true; 2] {
-        world.run_for(millis(1));
-    }
+    run_until(&mut world, |world| adders(world) == [true; 2]);
     world.processes[0].frozen_until = world.now() + millis(60_000);
     let stall = world.stall();
     assert!(stall < millis(1000), "{stall:?}");

@@ -58,12 +58,11 @@ fn a_swept_model_is_scored_and_trained_further() {
     site.succeed(&format!("train recipe.toml --data data {sweep} --out sweep"));
     assert_eq!(site.table("sweep/sweep.csv").len(), 2);
 
-    let train = format!("train recipe.toml --data data {}", job("epochs=1").0);
+    let train = format!("train recipe.toml --data data {}", job("epochs=1 learning_rate=0.02").0);
     let done = site.json(&format!("{train} --out first")).pop().unwrap();
     let scored = &site.json("eval first/model.safetensors --data data")[0];
-    assert!(
-        scored["accuracy"] == done["test_accuracy"] && done["test_accuracy"].as_f64() > Some(0.8)
-    );
+    assert_eq!(scored["accuracy"], done["test_accuracy"]);
+    assert!(done["test_accuracy"].as_f64() > Some(0.8), "{done}");
     let further = site.json(&format!("{train} --from first/model.safetensors"));
     assert!(further[0]["loss"].as_f64() < site.table("first/epochs.csv")[0]["loss"].parse().ok());
     site.fail("train recipe.toml --data data --from first/model.safetensors", "has layers = [");
