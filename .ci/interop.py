@@ -149,7 +149,12 @@ def dropout_draws(sample):
     words = first.copy()
     for slant, a in product([0, 1] * 4, range(4)):
         b, c, d = (4 * row + (a + row * slant) % 4 for row in (1, 2, 3))
-        for total, addend, turned, bits in [(a, b, d, 16), (c, d, b, 12), (a, b, d, 8), (c, d, b, 7)]:
+        for total, addend, turned, bits in [
+            (a, b, d, 16),
+            (c, d, b, 12),
+            (a, b, d, 8),
+            (c, d, b, 7),
+        ]:
             words[total] += words[addend]
             value = words[turned] ^ words[total]
             words[turned] = value << bits | value >> (32 - bits)
@@ -157,7 +162,12 @@ def dropout_draws(sample):
 
 
 def check_ten_steps_of_every_layer():
-    layers = ["conv(6, (3, 5), padding=1)", "batch_norm", "relu", "max_pool(3, stride=1, padding=1)"]
+    layers = [
+        "conv(6, (3, 5), padding=1)",
+        "batch_norm",
+        "relu",
+        "max_pool(3, stride=1, padding=1)",
+    ]
     layers += ["conv(20, 3, stride=2, padding=2)", "max_pool(2)", "tanh", "dropout(0.25)"]
     layers += ["conv(8, 2)", "sigmoid", "global_max_pool", "dense(12)", "batch_norm", "relu"]
     torch.manual_seed(0)
@@ -196,8 +206,8 @@ def check_ten_steps_of_every_layer():
             module.momentum = 0.1 / (1 - 0.9 ** (step + 1))
             if isinstance(module, torch.nn.Dropout):
                 # Lockstep draws position by position, for channels that fill whole lines of 16.
-                draws = np.stack([dropout_draws(sample)[: 3 * 4 * 32] for sample in samples])
-                is_kept = draws.reshape(40, 3, 4, 32)[..., :20].transpose(0, 3, 1, 2) >= 2**14
+                draws = np.stack([dropout_draws(sample)[: 3 * 3 * 32] for sample in samples])
+                is_kept = draws.reshape(40, 3, 3, 32)[..., :20].transpose(0, 3, 1, 2) >= 2**14
                 values = values * torch.from_numpy(is_kept) / 0.75
             else:
                 values = module(values)
