@@ -134,7 +134,10 @@ def check_imports():
     ]:
         assert imported(weights).read_bytes() == model.read_bytes(), weights
 
-    out = next(PATHS)
+    out, names = next(PATHS), "a,b,c,d,e,f,g,h,i, j"
+    named_model = imported(weights, "--classes", names)
+    assert json.loads(safe_open(named_model, "pt").metadata()["lockstep"])["classes"][9] == "j"
+    assert "10 outputs" in refusal("import", weights, "--classes", "a,b", "--out", out)
     extra = pickled({**columns, "running_mean": np.zeros(30), "running_var": np.zeros(30)})
     assert "not just the weights" in refusal("import", extra, "--out", out)
     own_format = saved(lambda path: torch.save(named(by_role), path))
@@ -187,7 +190,11 @@ def check_ten_steps_of_every_layer():
         for found in (ours, onnxruntime.InferenceSession(onnx).run(None, pixels)[0]):
             assert np.abs(found - expected).max() < 2e-5
 
-    for few in (["dense(5)", "relu"], ["tanh", "batch_norm", "conv(3, 2)", "dense(5)"]):
+    for few in (
+        ["dense(5)", "relu"],
+        ["dense(5)", "batch_norm"],
+        ["tanh", "batch_norm", "conv(3, 2)", "dense(5)"],
+    ):
         network = build_sequential(few, (9, 14, 3), 4)
         assert_predicts_as(network, imported_from(network, few))
 

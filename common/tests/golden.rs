@@ -118,7 +118,7 @@ fn fingerprints_are_golden_on_any_kernels_and_threads() {
 #[test]
 fn the_self_check_is_golden() {
     for kernels in Kernels::available() {
-        assert_eq!(self_check(kernels).unwrap(), "60c1a2227040360f");
+        assert_eq!(self_check(kernels).unwrap(), "60c1a2227040360f e6a71c9126ff8858");
     }
 }
 

@@ -186,8 +186,8 @@ const LAYERS: &str = "layers=['conv(2, 3, padding=1)', 'batch_norm', 'relu', 'co
 
 /// Saves a network of [`LAYERS`] with these names for its modules, and imports it with `layers`.
 fn import_modules(names: &str, layers: &str, shape: Option<Shape>) -> Result<()> {
-    let mut specs = Recipe::parse("", &[LAYERS.to_owned()]).unwrap().layers;
-    specs.retain(|spec| !matches!(spec, LayerSpec::Dropout(_)));
+    let specs =
+        LayerSpec::without_dropout(&Recipe::parse("", &[LAYERS.to_owned()]).unwrap().layers);
     let model = model_of(Shape { height: 4, width: 6, channels: 3 }, &specs, 3);
     let (names, tensors) = (names.split(' ').collect_vec(), model.tensors());
     let renamed = tensors.iter().map(|(name, array)| {
@@ -209,6 +209,7 @@ fn a_state_dict_is_read_by_its_layers_or_the_cause_is_named() {
     for names in [
         numbered,
         "layers.0 layers.1 layers.2 layers.3 layers.4 layers.5 layers.6",
+        "head.0 head.1 body.0 body.1 fc1 fc2 fc3",
         "conv1 bn1 conv2 bn2 fc1 fc2 out",
         "features.0 features.1 features.3 features.4 classifier.1 classifier.9 classifier.10",
     ] {
@@ -235,4 +236,13 @@ fn a_state_dict_is_read_by_its_layers_or_the_cause_is_named() {
         let error = format!("{:#}", import_modules(names, layers, shape).unwrap_err());
         assert!(error.contains(cause), "{error}");
     }
+}
+
+#[test]
+fn an_exported_colour_network_without_maps_is_imported_as_it_was() {
+    let recipe = Recipe::parse("layers = ['dense(5)', 'batch_norm']", &[]).unwrap();
+    let model = model_of(Shape { height: 2, width: 4, channels: 3 }, &recipe.layers, 3);
+    let file = tempfile::NamedTempFile::with_suffix(".npz").unwrap();
+    std::fs::write(file.path(), export(&model, file.path()).unwrap()).unwrap();
+    assert_eq!(lockstep_formats::import(file.path(), &recipe, Some(model.shape)).unwrap(), model);
 }

@@ -3,7 +3,7 @@
 //! Each factor counts the copies that can exist at once. The totals agree with measured peaks.
 
 use anyhow::{Result, ensure};
-use lockstep_common::{Job, Line};
+use lockstep_common::{Job, Line, limits};
 use serde::{Deserialize, Serialize};
 
 use crate::inputs::all_samples;
@@ -30,6 +30,7 @@ impl MemoryNeeds {
         // A worker that only computes gradients keeps no moments.
         let only_sums = !spread.may_lease(plan) && !plan.has_local_steps();
         let tensors = if only_sums { 4 * model } else { 3 * optimizer + 3 * model };
+        let activations = plan.group_shards(limits::THREADS) as usize * plan.activation_bytes();
         Self {
             // Four states: the current one, a lease's next, one being evaluated, one being saved.
             // Each may be published, and then has the transposed weights too.
@@ -38,7 +39,7 @@ impl MemoryNeeds {
             // Its file and its images are both in memory while it is loaded.
             data: 2 * (all_samples(job) * plan.shape.pixels()) as u64,
             further_worker: 4 * model,
-            worker: tensors + (plan.activation_bytes() + plan.shard_bytes(0)) as u64,
+            worker: tensors + (activations + plan.shard_bytes(0)) as u64,
         }
     }
 

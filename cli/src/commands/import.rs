@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 use clap::Args;
+use itertools::Itertools;
 use lockstep_common::{Recipe, Shape};
 
 use crate::output::files::{Content, Force, Outputs};
@@ -32,6 +33,10 @@ pub struct Import {
     #[arg(long, value_name = "HxW[x3]")]
     shape: Option<Shape>,
 
+    /// The names of the outputs, in their order. They are 0, 1, 2 and so on otherwise
+    #[arg(long, value_name = "A,B,C", value_delimiter = ',')]
+    classes: Vec<String>,
+
     #[command(flatten)]
     force: Force,
 }
@@ -45,7 +50,16 @@ impl Import {
         }
         let outputs = Outputs::new(self.force.force, [&self.weights]);
         outputs.check(&self.out, Content::StartsWith(b""))?;
-        let model = lockstep_formats::import(&self.weights, &recipe, self.shape)?;
+        let mut model = lockstep_formats::import(&self.weights, &recipe, self.shape)?;
+        if !self.classes.is_empty() {
+            let (names, outputs) = (self.classes.len(), model.classes.len());
+            ensure!(
+                names == outputs,
+                "--classes has {names} names, but there are {outputs} outputs"
+            );
+            model.classes = self.classes.iter().map(|name| name.trim().to_owned()).collect();
+            ensure!(model.classes.iter().all_unique(), "--classes has a name twice");
+        }
         outputs.write(&self.out, &model.encode()?)?;
         let mut functions = serde_json::json!(model.network.functions);
         if recipe.layers.is_empty() {

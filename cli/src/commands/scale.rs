@@ -194,6 +194,6 @@ impl Scale {
 
 fn default_steps(plan: &Plan) -> u64 {
     let samples = plan.most_round_samples() + ROUND_COST_IN_SAMPLES;
-    let rounds = STRETCH_WORK / (samples as u64 * plan.network.multiply_adds());
+    let rounds = STRETCH_WORK / (samples as u64 * plan.network.work());
     plan.steps().min(rounds.clamp(MIN_ROUNDS, MAX_ROUNDS) * plan.round(0).end)
 }

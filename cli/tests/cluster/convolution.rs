@@ -58,7 +58,8 @@ fn a_swept_model_is_scored_and_trained_further() {
     site.succeed(&format!("train recipe.toml --data data {sweep} --out sweep"));
     assert_eq!(site.table("sweep/sweep.csv").len(), 2);
 
-    let train = format!("train recipe.toml --data data {}", job("epochs=1 learning_rate=0.02 shift=0").0);
+    let train =
+        format!("train recipe.toml --data data {}", job("epochs=1 learning_rate=0.02 shift=0").0);
     let done = site.json(&format!("{train} --out first")).pop().unwrap();
     let scored = &site.json("eval first/model.safetensors --data data")[0];
     assert_eq!(scored["accuracy"], done["test_accuracy"]);

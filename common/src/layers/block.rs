@@ -49,6 +49,7 @@ pub struct Place {
 }
 
 /// One row per sample, with masks of its non-zeros if it is flat.
+#[derive(Default)]
 pub struct Matrix {
     pub rows: usize,
     pub columns: usize,
@@ -99,7 +100,7 @@ impl Block {
 
     pub fn for_training(forms: &[Form], layers: usize, capacity: usize) -> Self {
         let deltas = forms[1..].iter().map(|&form| Matrix::new(capacity, form));
-        let deltas = [Matrix::new(0, Form::Flat(0))].into_iter().chain(deltas).collect();
+        let deltas = [Matrix::default()].into_iter().chain(deltas).collect();
         Self { deltas, ..Self::for_evaluation(forms, layers, capacity) }
     }
 

@@ -33,6 +33,16 @@ struct Scratch {
     padded: Padded,
     /// The outputs before pooling, or their deltas.
     unpooled: Vec<Line>,
+    later: LaterLayer,
+}
+
+/// What the backward pass needs in any layer but the first.
+#[derive(Default)]
+struct LaterLayer {
+    /// Of up to 64 positions' outputs, with their masks.
+    deltas: Matrix,
+    /// Those positions' patches, or the deltas of those.
+    patches: Matrix,
     padded_deltas: Vec<Line>,
     transposed_gradient: Vec<Line>,
 }
@@ -105,77 +115,82 @@ impl Convolution {
             add_product(kernels, ones, (deltas, width), packing, packing.inputs, gradient);
         }
 
-        // The gradient skips the zeros of one of its operands. A pooling leaves most deltas zero.
-        let walks_deltas = self.pooling.is_some() && !is_first;
-        let capacity = if *is_first { 0 } else { MASK_BITS };
-        let [mut deltas, mut patches] = [packing.outputs, packing.inputs]
-            .map(|columns| Matrix::new(capacity, Form::Flat(columns)));
-        SCRATCH.with_borrow_mut(
-            |Scratch { padded, unpooled, padded_deltas, transposed_gradient }| {
-                zeros(transposed_gradient, if walks_deltas { transposed.len() } else { 0 });
-                for samples in ranges(rows, self.patches.samples) {
-                    self.patches.load(inputs, samples.clone(), padded);
-                    if !walks_deltas {
-                        self.patches.find_zeros(kernels, padded);
-                    }
-                    let first = samples.start * output_deltas.stride;
-                    let mut all_deltas = output_deltas.rows_mut(samples.clone());
-                    if let Some(pooling) = self.pooling {
-                        let unpooled = first_lines(unpooled, self.positions(&samples) * width);
-                        pooling.backward(kernels, all_deltas, &winners[first..], unpooled);
-                        all_deltas = unpooled;
-                    }
-                    self.patches.clear(if *is_first { 0 } else { samples.len() }, padded_deltas);
+        let Scratch { mut padded, mut unpooled, mut later } = SCRATCH.take();
+        if !is_first {
+            later.reset(packing, self.pooling.map_or(0, |_| transposed.len()));
+        }
+        for samples in ranges(rows, self.patches.samples) {
+            self.patches.load(inputs, samples.clone(), &mut padded);
+            let first = samples.start * output_deltas.stride;
+            let mut deltas = output_deltas.rows_mut(samples.clone());
+            if let Some(pooling) = self.pooling {
+                let unpooled = first_lines(&mut unpooled, self.positions(&samples) * width);
+                pooling.backward(kernels, deltas, &winners[first..], unpooled);
+                deltas = unpooled;
+            }
+            if *is_first || self.pooling.is_none() {
+                self.patches.find_zeros(kernels, &mut padded);
+            }
+            self.patches.clear(if *is_first { 0 } else { samples.len() }, &mut later.padded_deltas);
 
-                    for positions in ranges(self.positions(&samples), MASK_BITS) {
-                        let mut right =
-                            (&all_deltas[positions.start * width..positions.end * width], width);
-                        if !is_first {
-                            // patch deltas (positions, taps) = deltas x transposed weights
-                            deltas.copy_rows(kernels, right.0);
-                            for mut strip in self.linear.transposed_strips(transposed) {
-                                let left = deltas.columns_from(strip.first);
-                                strip.multiply(kernels, left, &mut patches.lines, patches.stride);
-                            }
-                            self.patches.scatter(
-                                kernels,
-                                positions.clone(),
-                                &patches,
-                                padded_deltas,
-                            );
-                            right = (&deltas.lines, deltas.stride);
-                        }
-                        if walks_deltas {
-                            // transposed gradient (channels, taps) += transposed deltas x patches
-                            self.patches.gather(positions, padded, &mut patches);
-                            kernels.transpose_masks(&mut deltas.masks);
-                            let (left, right) = (
-                                deltas.transposed(0..packing.outputs),
-                                (&*patches.lines, patches.stride),
-                            );
-                            add_product(
-                                kernels,
-                                left,
-                                right,
-                                &self.linear.transposed,
-                                0,
-                                transposed_gradient,
-                            );
-                        } else {
-                            // gradient (taps, channels) += transposed patches x deltas
-                            let left = self.patches.transposed(kernels, positions, padded);
-                            add_product(kernels, left, right, packing, 0, gradient);
-                        }
+            for positions in ranges(self.positions(&samples), MASK_BITS) {
+                let mut right = (&deltas[positions.start * width..positions.end * width], width);
+                if !is_first {
+                    later.deltas.copy_rows(kernels, right.0);
+                    self.add_input_deltas(kernels, transposed, positions.clone(), &mut later);
+                    if self.pooling.is_some() {
+                        self.add_transposed_gradient(kernels, positions, &padded, &mut later);
+                        continue;
                     }
-                    if !is_first {
-                        self.patches.store(padded_deltas, samples, input_deltas);
-                    }
+                    // The copy's rows spread over all sets of the cache.
+                    right = (&later.deltas.lines, later.deltas.stride);
                 }
-                if walks_deltas {
-                    self.linear.transpose_back(kernels, transposed_gradient, gradient);
-                }
-            },
-        );
+                // gradient (taps, channels) += transposed patches x deltas
+                let left = self.patches.transposed(kernels, positions, &mut padded);
+                add_product(kernels, left, right, packing, 0, gradient);
+            }
+            if !is_first {
+                self.patches.store(&later.padded_deltas, samples, input_deltas);
+            }
+        }
+        if !is_first && self.pooling.is_some() {
+            self.linear.transpose_back(kernels, &later.transposed_gradient, gradient);
+        }
+        SCRATCH.set(Scratch { padded, unpooled, later });
+    }
+
+    /// patch deltas (positions, taps) = deltas x transposed weights, each added where its patch lies
+    fn add_input_deltas(
+        &self,
+        kernels: Kernels,
+        transposed: &[Line],
+        positions: Range<usize>,
+        later: &mut LaterLayer,
+    ) {
+        let LaterLayer { deltas, patches, padded_deltas, .. } = later;
+        for mut strip in self.linear.transposed_strips(transposed) {
+            let left = deltas.columns_from(strip.first);
+            strip.multiply(kernels, left, &mut patches.lines, patches.stride);
+        }
+        self.patches.scatter(kernels, positions, patches, padded_deltas);
+    }
+
+    /// transposed gradient (channels, taps) += transposed deltas x patches
+    ///
+    /// A product skips the zeros of its left operand, and a pooling leaves most deltas zero.
+    fn add_transposed_gradient(
+        &self,
+        kernels: Kernels,
+        positions: Range<usize>,
+        padded: &Padded,
+        later: &mut LaterLayer,
+    ) {
+        let LaterLayer { deltas, patches, transposed_gradient, .. } = later;
+        self.patches.gather(positions, padded, patches);
+        kernels.transpose_masks(&mut deltas.masks);
+        let (left, right) =
+            (deltas.transposed(0..deltas.columns), (&*patches.lines, patches.stride));
+        add_product(kernels, left, right, &self.linear.transposed, 0, transposed_gradient);
     }
 
     /// The lines of one output position.
@@ -185,6 +200,14 @@ impl Convolution {
 
     fn positions(&self, samples: &Range<usize>) -> usize {
         samples.len() * self.output.positions()
+    }
+}
+
+impl LaterLayer {
+    fn reset(&mut self, packing: &Packing, gradient_lines: usize) {
+        self.deltas = Matrix::new(MASK_BITS, Form::Flat(packing.outputs));
+        self.patches = Matrix::new(MASK_BITS, Form::Flat(packing.inputs));
+        zeros(&mut self.transposed_gradient, gradient_lines);
     }
 }
 

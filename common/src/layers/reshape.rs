@@ -23,6 +23,11 @@ impl Reshape {
         Self { matrix: 0, shape, from: [shape.channels, 1], to: map_strides(shape) }
     }
 
+    /// Puts the network's inputs channel by channel.
+    pub(crate) fn flatten_inputs(shape: Shape) -> Self {
+        Self { to: [1, shape.positions()], ..Self::to_map(shape) }
+    }
+
     /// Flattens a map channel by channel, as PyTorch does.
     pub(crate) fn flatten(matrix: usize, shape: Shape) -> Self {
         Self { matrix, shape, from: map_strides(shape), to: [1, shape.positions()] }

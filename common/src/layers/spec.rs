@@ -57,6 +57,11 @@ impl LayerSpec {
         Some((layers.chunks(2).map(units).collect::<Option<_>>()?, Some(activation)))
     }
 
+    /// What a model keeps of these layers.
+    pub fn without_dropout(layers: &[Self]) -> Vec<Self> {
+        layers.iter().copied().filter(|layer| !matches!(layer, Self::Dropout(_))).collect()
+    }
+
     /// Checks what does not depend on the layer's inputs.
     pub(crate) fn check(self) -> Result<()> {
         let within = |name: &str, sizes: &[usize], least: usize| {
@@ -89,7 +94,7 @@ impl LayerSpec {
     fn parse(text: &str) -> Result<Self> {
         let (kind, list) = match text.split_once('(') {
             Some((kind, rest)) => {
-                (kind, rest.trim().strip_suffix(')').context("it must end in `)`")?)
+                (kind, rest.trim().strip_suffix(')').context("it lacks its closing bracket")?)
             }
             None => (text, ""),
         };
@@ -114,7 +119,8 @@ impl LayerSpec {
             }
             "relu" => Self::Activation(Activation::Relu),
             "sigmoid" => Self::Activation(Activation::Sigmoid),
-            _ => Self::Activation(Activation::Tanh),
+            "tanh" => Self::Activation(Activation::Tanh),
+            kind => unreachable!("{kind} is among the kinds, but has no layer"),
         })
     }
 }
@@ -127,7 +133,7 @@ impl<'a> Arguments<'a> {
     fn new(kind: &str, list: &'a str) -> Result<Self> {
         let Some(&(_, names)) = KINDS.iter().find(|(known, _)| *known == kind) else {
             let kinds = KINDS.map(|(known, _)| known).join(", ");
-            bail!("there is no layer {kind:?}; the layers are {kinds}");
+            bail!("there is no layer {kind:?}; the layers are {kinds}, and flattening is implied");
         };
         let takes = if names.is_empty() { "no arguments".to_owned() } else { names.join(", ") };
         // A comma inside brackets belongs to a pair.
@@ -254,7 +260,7 @@ mod tests {
         for (text, cause) in [
             ("maxpool(2)", "the layers are conv, max_pool"),
             ("", "there is no layer"),
-            ("conv(16, 5", "must end in `)`"),
+            ("conv(16, 5", "closing bracket"),
             ("conv(16)", "it needs its kernel"),
             ("conv(16, 3, pad=1)", "it takes channels, kernel, stride, padding"),
             ("conv(16, 3, 1, 1, 1)", "\"1\" does not fit"),

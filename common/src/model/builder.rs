@@ -36,15 +36,17 @@ pub struct Builder {
     /// What the layers save for their backward passes, for one sample.
     pub saved_lines: usize,
     image: Shape,
+    is_perceptron: bool,
     /// Of one sample, including those that are never stored whole.
     values: usize,
 }
 
 impl Builder {
     /// The last of `specs` is the layer that gives the logits.
-    pub fn build(image: Shape, specs: &[LayerSpec]) -> Result<Self> {
+    pub fn build(image: Shape, specs: &[LayerSpec], is_perceptron: bool) -> Result<Self> {
         let (stages, layers, forms) = (Vec::new(), Vec::new(), vec![Form::Flat(image.pixels())]);
-        let mut builder = Self { stages, layers, forms, saved_lines: 0, image, values: 0 };
+        let mut builder =
+            Self { stages, layers, forms, saved_lines: 0, image, is_perceptron, values: 0 };
         for (number, &spec) in (1..).zip(specs) {
             let input = builder.stages.last().map_or(Form::Map(image), |stage| stage.output);
             let stage = builder.add(spec, input);
@@ -196,6 +198,12 @@ impl Builder {
                 self.push(Layer::Reshape(layer), Form::Flat(shape.pixels()));
             }
             (_, Some(Layer::Dense(_))) => self.copy(),
+            // Only a perceptron takes a pixel's channels side by side.
+            (form, _)
+                if self.place().matrix == 0 && self.image.channels > 1 && !self.is_perceptron =>
+            {
+                self.push(Layer::Reshape(Reshape::flatten_inputs(self.image)), form);
+            }
             _ => {}
         }
     }

@@ -74,8 +74,8 @@ impl Model {
         }
         let Shape { height, width, channels } = shape;
         let units = weights.to_slice().expect("tensors have no gaps").chunks(shape.pixels());
-        // Only what reads the pixels where they lie has a pixel's channels side by side.
-        let picture = |unit| match self.network.has_maps() {
+        let is_channels_first = !self.network.is_perceptron();
+        let picture = |unit| match is_channels_first {
             true => ArrayView3::from_shape((channels, height, width), unit)
                 .map(|view| view.permuted_axes([1, 2, 0])),
             false => ArrayView3::from_shape((height, width, channels), unit),

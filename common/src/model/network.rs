@@ -20,6 +20,9 @@ use crate::tensor::{Line, floats, floats_mut};
 /// shard. A convolution sums its gradient block by block, so changing this changes fingerprints.
 const MAP_BLOCK_ROWS: usize = 16;
 
+/// Writing a value to memory and reading it again takes about as long as so many multiply-adds.
+const VALUE_COST: u64 = 4;
+
 #[derive(Clone, Debug, PartialEq)]
 pub struct Network {
     pub functions: Functions,
@@ -57,7 +60,8 @@ impl Network {
         let (count, limit) = (layers.len(), limits::LAYERS);
         ensure!(count <= limit, "{count} `layers` are past the limit of {limit}");
         let specs = [layers, &[LayerSpec::Dense(classes)]].concat();
-        let Builder { stages, layers, forms, saved_lines, .. } = Builder::build(image, &specs)?;
+        let Builder { stages, layers, forms, saved_lines, .. } =
+            Builder::build(image, &specs, is_perceptron(layers))?;
         let packings =
             layers.iter().enumerate().filter_map(|(i, layer)| Some((i, layer.packing()?)));
         let tiles = packings.flat_map(|(index, packing)| packing.tiles(index)).collect();
@@ -66,8 +70,7 @@ impl Network {
 
     /// The same network as a model file has it, which does not record what acts only in training.
     pub(crate) fn without_dropout(&self) -> Self {
-        let mut specs = self.specs();
-        specs.retain(|spec| !matches!(spec, LayerSpec::Dropout(_)));
+        let specs = LayerSpec::without_dropout(&self.specs());
         Self::new(self.image, &specs, self.classes(), self.functions).expect("it only gets smaller")
     }
 
@@ -100,8 +103,20 @@ impl Network {
         self.stages.iter().map(|stage| stage.multiply_adds).sum()
     }
 
+    /// An estimate of what a sample costs, in multiply-adds. On maps the other layers count too.
+    pub fn work(&self) -> u64 {
+        let values = if self.has_maps() { self.sample_lines() * Line::FLOATS } else { 0 };
+        self.multiply_adds() + VALUE_COST * values as u64
+    }
+
+    /// Whether `hidden` could describe it, dropout aside. Such a network takes an image's pixels as
+    /// they are stored, and any other takes them channel by channel, as PyTorch does.
+    pub fn is_perceptron(&self) -> bool {
+        is_perceptron(&self.specs())
+    }
+
     /// Whether it computes on maps, as convolutions do.
-    pub fn has_maps(&self) -> bool {
+    pub(crate) fn has_maps(&self) -> bool {
         self.forms.iter().any(|form| matches!(form, Form::Map(_)))
     }
 
@@ -222,11 +237,15 @@ impl Functions {
     }
 }
 
+fn is_perceptron(layers: &[LayerSpec]) -> bool {
+    LayerSpec::as_perceptron(&LayerSpec::without_dropout(layers)).is_some()
+}
+
 /// A multilayer perceptron as its widths, such as `784-100-10`, and any other network as its sizes.
 impl std::fmt::Display for Network {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         let is_dense = |stage: &&Stage| matches!(stage.spec, LayerSpec::Dense(_));
-        if self.has_maps() {
+        if !self.is_perceptron() {
             return write!(f, "{} layers with {} parameters", self.stages.len(), self.parameters());
         }
         write!(f, "{}", self.image.pixels())?;

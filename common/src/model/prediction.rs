@@ -10,6 +10,7 @@ use crate::kernels::Kernels;
 use crate::layers::block::BLOCKS_TOGETHER;
 use crate::tensor::{Line, floats};
 
+/// The most that a block would take in training. It takes less than half of that here.
 const BLOCK_LINES: usize = (16 << 20) / Line::BYTES;
 
 /// The score on a data set. It lists the mistakes, since a confusion matrix could be far larger.

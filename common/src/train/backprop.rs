@@ -19,9 +19,6 @@ use crate::layers::packing::{Tile, split_lines};
 use crate::random::{Purpose, Random};
 use crate::tensor::Line;
 
-/// The most activations and deltas in a group, unless the threads need more.
-const GROUP_BYTES: usize = 16 << 20;
-
 /// Shuffled samples come from anywhere in memory, so each is prefetched this many samples early.
 const SAMPLES_AHEAD: usize = 2;
 
@@ -79,7 +76,7 @@ impl Backprop {
         if plan.recipe.shuffle {
             self.shards.shuffle(node.shards(), plan.recipe.seed, step / plan.steps_per_epoch());
         }
-        let group_shards = node.count().min(self.max_group_shards());
+        let group_shards = node.count().min(plan.group_shards(rayon::current_num_threads()));
         self.blocks_in_use = group_shards as usize * self.blocks_per_shard;
         while self.blocks.len() < self.blocks_in_use {
             self.blocks
@@ -129,13 +126,6 @@ impl Backprop {
                 }),
             }
         })
-    }
-
-    fn max_group_shards(&self) -> u32 {
-        let small_enough = 1 << (GROUP_BYTES / self.plan.activation_bytes()).max(1).ilog2();
-        // A convolution's threads each need a block, however large that is.
-        let threads = if self.plan.network.has_maps() { rayon::current_num_threads() } else { 1 };
-        threads.div_ceil(self.blocks_per_shard).next_power_of_two().max(small_enough) as u32
     }
 
     /// Each thread takes a few blocks at a time through every layer, while they are in its cache.

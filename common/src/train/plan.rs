@@ -18,6 +18,11 @@ use crate::limits;
 use crate::model::network::{Functions, Network};
 use crate::tensor::Line;
 
+/// Shards go through the network in *groups*. A group is no larger than this, unless one shard is.
+const GROUP_BYTES: usize = 16 << 20;
+/// With maps a group may grow to this size, so that each thread has a block.
+const THREADS_GROUP_BYTES: usize = 256 << 20;
+
 /// All that a worker must know of a job, besides its shards.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Plan {
@@ -38,10 +43,12 @@ impl Plan {
         let network = Network::new(shape, &recipe.layer_specs(), classes, Functions::of(&recipe))?;
         let plan = Self { recipe, shape, classes, samples, network, shards };
         let (samples, mib) = (plan.shard_batch_size(), limits::ACTIVATION_BYTES >> 20);
+        let times_too_large = plan.activation_bytes().div_ceil(limits::ACTIVATION_BYTES);
         ensure!(
-            plan.activation_bytes() <= limits::ACTIVATION_BYTES,
+            times_too_large == 1,
             "one shard's {samples} samples in a step need more than the limit of {mib} MiB of \
-             activations; lower `batch_size` or raise `shards`"
+             activations; raise `shards` to {}, or keep it at {shards} and lower `batch_size`",
+            (shards as usize * times_too_large).next_power_of_two()
         );
         let needs_more = |layer: &Layer| match layer {
             Layer::BatchNorm(layer) => layer.positions() * samples < 2,
@@ -180,6 +187,14 @@ impl Plan {
     pub fn activation_bytes(&self) -> usize {
         let gradients = self.blocks_per_shard() * self.network.block_gradient_lines();
         (self.shard_batch_size() * self.network.sample_lines() + gradients) * Line::BYTES
+    }
+
+    /// How many shards so many threads take through the network at a time. It changes no bit.
+    pub fn group_shards(&self, threads: usize) -> u32 {
+        let within = |bytes: usize| 1 << (bytes / self.activation_bytes()).max(1).ilog2();
+        let for_threads = threads.div_ceil(self.blocks_per_shard()).next_power_of_two();
+        let most = within(if self.network.has_maps() { THREADS_GROUP_BYTES } else { GROUP_BYTES });
+        self.shards.min(for_threads.clamp(within(GROUP_BYTES), most) as u32)
     }
 
     /// How far a step moves the running statistics towards its own. Early steps move them further,

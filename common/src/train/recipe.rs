@@ -337,6 +337,11 @@ fn apply_setting(table: &mut Table, setting: &str) -> Result<()> {
     for pair in ALTERNATIVES {
         table.retain(|other, _| !(pair.contains(&key) && pair.contains(&other)));
     }
+    let is_readable = key != "layers" || value.parse::<Value>().is_ok();
+    ensure!(
+        is_readable,
+        r#"quote each of the `layers`, as in --set 'layers=["conv(8, 3)", "relu"]'"#
+    );
     // Words need no quotes on a command line.
     table.insert(key.to_owned(), value.parse().unwrap_or_else(|_| Value::from(value)));
     Ok(())
@@ -430,6 +435,9 @@ mod tests {
         assert_eq!(recipe.hidden, [3, 4]);
         let recipe = parse("hidden = [9]", &["layers=['dense(3)']"]).unwrap();
         assert_eq!(recipe.layer_specs(), [LayerSpec::Dense(3)]);
+        assert!(
+            parse("", &["layers=[conv(8,3),relu]"]).unwrap_err().to_string().contains("quote each")
+        );
     }
 
     #[test]

@@ -164,6 +164,7 @@ fn gradients_agree_with_finite_differences() {
         "colour batch_size=36 shards=2 layers=['batch_norm','dropout(0.3)','dropout(0.1)']",
         "colour batch_size=8 layers=['dropout(0.3)','tanh','conv(2,5,padding=4)','tanh','sigmoid']",
         "batch_size=140 shards=1 layers=['dense(5)','dropout(0.2)','dense(4)','batch_norm','dense(3)']",
+        "colour batch_size=9 shards=1 layers=['tanh','dense(3)','batch_norm']",
         "batch_size=5 layers=['dense(5)','batch_norm','tanh']",
         &format!("colour batch_size=6 shards=2 {ALL_LAYERS}"),
     ] {

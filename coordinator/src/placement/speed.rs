@@ -44,7 +44,7 @@ impl Speed {
     /// deadline, and that costs only some work done twice.
     pub fn guess(plan: &Plan) -> Self {
         Self {
-            seconds_per_sample: Estimate::guess(plan.network.multiply_adds() as f64 / 2e9),
+            seconds_per_sample: Estimate::guess(plan.network.work() as f64 / 2e9),
             seconds_per_tensor: Estimate::guess(plan.network.bytes() as f64 / 1e8),
         }
     }

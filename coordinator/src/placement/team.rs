@@ -61,7 +61,7 @@ struct Trial {
 /// than a round trip costs, and more than it costs to move the parameters.
 pub fn is_worth_splitting(plan: &Plan) -> bool {
     let samples = plan.most_round_samples();
-    let work = samples as u64 * plan.network.multiply_adds();
+    let work = samples as u64 * plan.network.work();
     plan.shards() > 1 && work >= 50_000_000.max(256 * plan.network.parameters() as u64)
 }
 

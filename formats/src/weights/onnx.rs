@@ -1,7 +1,7 @@
 //! A model as ONNX.
 
 use lockstep_common::recipe::{Activation, LayerSpec, Output};
-use lockstep_common::{BatchNorm, Form, Model, PixelMap, Shape, Window};
+use lockstep_common::{BatchNorm, Model, PixelMap, Shape, Window};
 use ndarray::{ArrayViewD, aview0};
 use prost::Message;
 
@@ -16,20 +16,13 @@ pub fn encode(model: &Model) -> Vec<u8> {
     graph.append("Add", [constant("offset".to_owned(), aview0(&offset).into_dyn())]);
     let mut tensors = model.tensors().into_iter();
     let mut next_tensor = || tensors.next().expect("every layer has its tensors");
-    // The pixels become a map only for a layer that needs one.
-    let mut is_map = false;
+    let mut is_map = !model.network.is_perceptron();
+    if is_map {
+        graph.make_map(model.shape);
+    }
     for stage in model.network.stages() {
-        let is_elementwise = matches!(stage.spec, LayerSpec::Activation(_) | LayerSpec::Dropout(_));
-        match (is_map, stage.output) {
-            (false, Form::Map(_)) if !is_elementwise => {
-                graph.make_map(model.shape);
-                is_map = true;
-            }
-            (true, Form::Flat(_)) => {
-                graph.append("Flatten", []);
-                is_map = false;
-            }
-            _ => {}
+        if matches!(stage.spec, LayerSpec::Dense(_)) && std::mem::take(&mut is_map) {
+            graph.append("Flatten", []);
         }
         let mut next_constant = |()| {
             let (name, values) = next_tensor();

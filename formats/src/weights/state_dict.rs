@@ -25,8 +25,7 @@ pub(super) fn read(
     recipe: &Recipe,
     shape: Shape,
 ) -> Result<(Network, Vec<f32>)> {
-    let mut specs = recipe.layers.clone();
-    specs.retain(|spec| !matches!(spec, LayerSpec::Dropout(_)));
+    let specs = LayerSpec::without_dropout(&recipe.layers);
     let network = |specs, classes| Network::new(shape, specs, classes, Functions::of(recipe));
     // Only the last layer's sizes depend on the classes, and the file says how many those are.
     // Messages count the layers as the user has listed them.
@@ -34,15 +33,15 @@ pub(super) fn read(
     let shapes: Vec<_> = listed.parameter_shapes().collect();
     let layers = shapes.chunk_by(|(a, _), (b, _)| split(a).0 == split(b).0);
     let stages = (1..).zip(listed.stages()).filter(|(_, stage)| stage.parameters > 0);
-    let (mut parameters, mut classes) = (Vec::new(), 0);
+    let (mut parameters, mut classes, mut previous) = (Vec::new(), 0, String::new());
     for ((number, stage), tensors) in stages.zip_eq(layers) {
         let is_last = number == listed.stages().len();
-        let mut module =
-            take(&mut modules, stage, &tensors[0].1, is_last).with_context(|| match is_last {
+        let mut module = take(&mut modules, &previous, stage, &tensors[0].1, is_last)
+            .with_context(|| match is_last {
                 true => "cannot find the last layer, which `layers` must leave out".to_owned(),
                 false => format!("cannot find layer {number}, {}", stage.spec),
             })?;
-        classes = module.sizes()[0];
+        (classes, previous) = (module.sizes()[0], module.name.text.clone());
         for (name, sizes) in tensors {
             let (name, sizes) = (split(name).1, [&[classes], &sizes[1..]].concat());
             let Some(mut array) = module.tensors.remove(name) else {
@@ -56,8 +55,8 @@ pub(super) fn read(
                 *found == sizes,
                 "expected the {name} of {own:?} as {sizes:?}, found {found:?}"
             );
-            if parameters.is_empty() && !listed.has_maps() {
-                // PyTorch flattens channel by channel, and Lockstep's pixels have theirs side by side.
+            if parameters.is_empty() && listed.is_perceptron() {
+                // PyTorch flattens channel by channel, and a perceptron has them side by side.
                 array.sizes = vec![classes, shape.channels, shape.positions()];
                 array = array.permuted(&[0, 2, 1]);
             }
@@ -86,6 +85,7 @@ fn modules(arrays: Vec<NamedArray>) -> Result<Vec<Module>> {
 /// Removes the first module whose weights have these sizes. The last layer may have any outputs.
 fn take(
     modules: &mut Vec<Module>,
+    previous: &str,
     stage: &Stage,
     sizes: &[usize],
     is_last: bool,
@@ -94,7 +94,12 @@ fn take(
         [_, inputs] if is_last => *inputs == sizes[1],
         own => own == sizes && module.is_batch_norm() == (stage.spec == LayerSpec::BatchNorm),
     };
-    let fitting: Vec<_> = modules.iter().positions(fits).collect();
+    // The modules of one container run in a row, so the previous one's neighbours come first.
+    let shared_parts = |&index: &usize| {
+        let parts = modules[index].name.text.split('.').zip(previous.split('.'));
+        parts.take_while(|(own, other)| own == other).count()
+    };
+    let fitting = modules.iter().positions(fits).max_set_by_key(shared_parts);
     let wanted = if is_last { format!("[classes, {}]", sizes[1]) } else { format!("{sizes:?}") };
     ensure!(
         !fitting.is_empty(),
