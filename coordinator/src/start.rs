@@ -61,7 +61,7 @@ pub async fn start(jobs: Jobs, options: Options) -> Result<(Handle, mpsc::Receiv
                 jobs.iter().map(|(ticket, _)| Record::new(ticket.clone(), Progress::default()));
             let queue = JobQueue::new(records.collect(), vec![submission]);
             let folders = jobs.into_iter().map(|(ticket, folder)| (ticket.id, Arc::new(folder)));
-            (queue, JobSource::Given(*inputs, folders.collect()), None)
+            (queue, JobSource::Given(inputs, folders.collect()), None)
         }
     };
     let (handle, inputs) = Handle::new();

@@ -21,7 +21,7 @@ const PARALLEL_BLOCK_LINES: usize = 8 << 10;
 #[derive(Clone, Debug, PartialEq)]
 pub enum Layer {
     Dense(Dense),
-    Convolution(Convolution),
+    Convolution(Box<Convolution>),
     MaxPool(MaxPool),
     BatchNorm(BatchNorm),
     Activation(ActivationLayer),

@@ -70,7 +70,7 @@ impl Builder {
         match spec {
             LayerSpec::Convolution { window, .. } => {
                 let layer = Convolution::new(self.place(), shape, window, output.shape(), offset);
-                self.push(Layer::Convolution(layer), output);
+                self.push(Layer::Convolution(layer.into()), output);
             }
             LayerSpec::MaxPool(window) => self.add_pooling(shape, window, output),
             LayerSpec::GlobalMaxPool => self.add_pooling(shape, Window::whole(shape), output),

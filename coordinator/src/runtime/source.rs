@@ -17,7 +17,7 @@ const MAX_CRASHES: u32 = 2;
 pub enum JobSource {
     Stored(Arc<StateFolder>),
     /// The inputs that all the jobs share, and each one's folder by its id.
-    Given(Inputs, HashMap<String, Arc<JobFolder>>),
+    Given(Box<Inputs>, HashMap<String, Arc<JobFolder>>),
 }
 
 #[derive(Clone)]
@@ -25,7 +25,7 @@ pub struct OpenJob {
     pub job: Arc<Job>,
     pub folder: Arc<JobFolder>,
     /// Kept so that other jobs on the same data can share it.
-    _inputs: Inputs,
+    _inputs: Box<Inputs>,
 }
 
 impl JobSource {
@@ -42,13 +42,13 @@ impl JobSource {
         self.restore_ticket(ticket)?;
         let (inputs, folder) = match self {
             Self::Stored(state) => (state.load_inputs(ticket)?, state.open_job(ticket)?.into()),
-            Self::Given(inputs, folders) => (inputs.clone(), folders[&ticket.id].clone()),
+            Self::Given(inputs, folders) => (Inputs::clone(inputs), folders[&ticket.id].clone()),
         };
         let job = Arc::new(ticket.job(&inputs)?);
         // A ticket that was migrated from version 1 does not know its needs.
         check(MemoryNeeds::of(&job, ticket.settings.spread))?;
         let checkpoint = folder.resume(&job)?;
-        Ok((OpenJob { job, folder, _inputs: inputs }, checkpoint))
+        Ok((OpenJob { job, folder, _inputs: inputs.into() }, checkpoint))
     }
 
     /// To be called before each write to a job's folder, in case that has been deleted.
