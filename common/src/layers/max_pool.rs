@@ -56,7 +56,7 @@ impl Pooling {
         dispatch!(kernels.0, simd => self.for_each_window(samples, #[inline(always)] |target, first, [rows, columns]| {
             let (mut best, mut winner) = (load(simd, &inputs[first]), u32x16::splat(simd, first as u32));
             for row in 0..rows {
-                for column in 0..columns {
+                for column in usize::from(row == 0)..columns {
                     let source = first + (row * self.input.width + column) * width;
                     let value = load(simd, &inputs[source]);
                     let is_better = value.simd_gt(best);

@@ -1,5 +1,7 @@
 //! The layer that only moves values from one matrix to the next. A recipe never names it.
 
+use std::iter;
+
 use super::block::{Block, Form, Matrix, pair};
 use crate::data::image::Shape;
 use crate::kernels::Kernels;
@@ -14,7 +16,8 @@ pub struct Reshape {
     to: Strides,
 }
 
-/// The floats from one position to the next, and from one channel to the next.
+/// The floats from one position to the next, and from one channel to the next. In one of the two
+/// matrices the latter is 1.
 type Strides = [usize; 2];
 
 impl Reshape {
@@ -61,7 +64,10 @@ impl Reshape {
                 let to = &mut floats_mut(lines)[position * to_by[0]..];
                 match (by[1], to_by[1]) {
                     (1, 1) => to[..channels].copy_from_slice(&from[..channels]),
-                    (step, to_step) => (0..channels).for_each(|c| to[c * to_step] = from[c * step]),
+                    (1, step) => iter::zip(to.chunks_mut(step), &from[..channels])
+                        .for_each(|(to, from)| to[0] = *from),
+                    (step, _) => iter::zip(&mut to[..channels], from.chunks(step))
+                        .for_each(|(to, from)| *to = from[0]),
                 }
             }
         });
