@@ -129,6 +129,32 @@ fn a_batch_too_large_to_hold_at_once_gives_the_same_bits() {
     assert_eq!(job.model(&alone), job.model(&train_by_shard(&job)));
 }
 
+#[test]
+fn a_sum_whose_trunk_is_begun_early_and_finished_late_is_the_same() {
+    // Each shard is a group of its own.
+    let job = job(
+        "batch_size=128 layers=['conv(48,3)','dropout(0.1)','max_pool(4)','batch_norm','dense(9)']",
+    );
+    let (plan, parameters) = (&job.plan, job.first_state().parameters(&job.plan));
+    let (trunk, lines) = (plan.trunk_lines(), plan.network.lines());
+    assert!(trunk > 0 && plan.group_shards(1) == 1);
+    let pool = rayon::ThreadPoolBuilder::new().num_threads(1).build().unwrap();
+    let (root, mut trainer) = (Node::root(2), job.trainer(Kernels::vector()));
+    // Only the last head start fits what is then asked for.
+    for (step, node) in [(0, root), (1, Node::new(1, 1, 2).unwrap()), (1, root)] {
+        pool.install(|| {
+            let (expected, loss) = trainer.sum(&parameters, 1, root);
+            let mut found = vec![Line::ZERO; lines];
+            trainer.begin_sum(&parameters[..trunk], step, node);
+            assert_eq!(trainer.compute_sum_but_trunk(&parameters, 1, root), loss);
+            trainer.write_sum(trunk..lines, &mut found[trunk..]);
+            trainer.finish_sum(&parameters, 1, root);
+            trainer.write_sum(0..trunk, &mut found[..trunk]);
+            assert!(found == *expected.values, "{step}, {node:?}");
+        });
+    }
+}
+
 /// Folders are named by it, so a change would orphan what users have stored.
 #[test]
 fn a_job_id_is_golden() {

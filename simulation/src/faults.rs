@@ -108,7 +108,10 @@ fn random_job(random: &mut Random, number: u64, is_large: bool) -> Arc<Job> {
     let optimizer =
         if is_large || random.below(8) > 0 { usual[random.below(3) as usize] } else { diverging };
     let network = match optimizer.contains("momentum") {
-        true => format!("layers = ['conv({}, 3, 2)', 'batch_norm', 'max_pool(2)']", 3 + number),
+        true => format!(
+            "layers = ['conv({}, 3, 2)', 'batch_norm', 'max_pool(2)', 'dense(70)']",
+            3 + number
+        ),
         false => format!("hidden = [{}]", 6 + 11 * number),
     };
     let recipe = format!(

@@ -215,6 +215,7 @@ impl Process {
                     (self.piece, self.is_idle) = (Some((self.computer.compute(task), time)), false);
                     return timeline.after(time, Happening::Wake(self.index, id, Wake::Computed));
                 }
+                Some(Command::Begin(start)) => self.computer.begin(start),
                 Some(Command::FreeMemory) => self.computer.free_memory(),
                 Some(Command::Leave) => {
                     self.send(timeline, id, (report::Kind::Leave(wire::Leave {}), Payload::None));

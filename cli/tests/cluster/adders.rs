@@ -17,7 +17,9 @@ fn port_of(worker: &Process) -> String {
 
 #[test]
 fn adders_share_a_job_with_a_local_worker_and_one_that_they_cannot_reach() {
-    for settings in ["epochs=5", "epochs=20 sync_every=4 sync_warmup=2"] {
+    // The last has a trunk, whose work overlaps with the transfers.
+    let convolutional = "epochs=5 layers=['conv(4,3)','batch_norm','dense(900)','relu']";
+    for settings in ["epochs=5", "epochs=20 sync_every=4 sync_warmup=2", convolutional] {
         let site = Site::new();
         let remote = Remote::new(&site, settings);
         let _coordinator = remote.coordinator();

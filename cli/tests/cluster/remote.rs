@@ -40,7 +40,7 @@ impl<'a> Remote<'a> {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let remote = Self {
             site,
-            settings: settings.split(' ').chain([MODEL]).map(String::from).collect(),
+            settings: [MODEL].into_iter().chain(settings.split(' ')).map(String::from).collect(),
             relay: listener.local_addr().unwrap().to_string(),
             is_slow: Arc::new(AtomicBool::new(true)),
         };

@@ -124,6 +124,19 @@ impl Network {
         self.layers.iter().any(|layer| matches!(layer, Layer::Dropout(_)))
     }
 
+    /// The size of the parameters of its *trunk*: the first layers of a network with maps, which do
+    /// much of the work with at most a quarter of the parameters. While they are computed, the rest of
+    /// the model can be on its way over a link. It is 0 if there is no trunk.
+    pub fn trunk_lines(&self) -> usize {
+        let starts = self.packings().map(|packing| packing.lines().start);
+        starts.filter(|start| self.has_maps() && 4 * start <= self.lines()).max().unwrap_or(0)
+    }
+
+    pub(crate) fn trunk_layers(&self) -> usize {
+        let after_trunk = self.trunk_lines()..self.lines();
+        self.tiles[self.tiles_in(&after_trunk).start].layer
+    }
+
     /// The most samples in a block.
     pub(crate) fn block_rows(&self) -> usize {
         if self.has_maps() { MAP_BLOCK_ROWS } else { MASK_BITS }

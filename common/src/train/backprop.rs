@@ -1,6 +1,9 @@
 //! One step's forward and backward passes over a node's samples, and the gradient that they give.
 //!
 //! A node whose activations are too large to keep at once goes through in *groups* of shards.
+//!
+//! A group's *passes* are numbered: each layer forward, and then each backward. The first group's
+//! passes through the trunk may be done early, and the last group's late, to overlap with transfers.
 
 use std::cell::RefCell;
 use std::ops::Range;
@@ -22,6 +25,9 @@ use crate::tensor::Line;
 /// Shuffled samples come from anywhere in memory, so each is prefetched this many samples early.
 const SAMPLES_AHEAD: usize = 2;
 
+/// The parameters, and what [`crate::Network::prepare`] derives from them.
+type Weights<'a> = [&'a [Line]; 2];
+
 pub struct Backprop {
     pub plan: Plan,
     pub kernels: Kernels,
@@ -35,6 +41,8 @@ pub struct Backprop {
     blocks_per_shard: usize,
     /// For each tile, the gradients of the groups before the current one.
     earlier_groups: Vec<Reducer<Line>>,
+    /// The step and the node whose first group has been through the trunk already.
+    begun: Option<(u64, Node)>,
 }
 
 impl Backprop {
@@ -49,6 +57,7 @@ impl Backprop {
             blocks_in_use: 0,
             blocks_per_shard: plan.blocks_per_shard(),
             earlier_groups: vec![Reducer::default(); network.tiles.len()],
+            begun: None,
             plan,
         }
     }
@@ -56,12 +65,7 @@ impl Backprop {
     /// Runs both passes over a node's samples in a step, and returns their loss. The gradient can
     /// then be taken by [`Backprop::write_gradient`] or [`Backprop::apply_gradient`].
     pub fn propagate(&mut self, parameters: &[Line], step: u64, node: Node) -> f64 {
-        let mut prepared = std::mem::take(&mut self.prepared);
-        prepared.resize(self.plan.network.prepared_lines(), Line::ZERO);
-        self.plan.network.prepare(self.kernels, parameters, &mut prepared);
-        let loss = self.propagate_prepared(parameters, &prepared, step, node);
-        self.prepared = prepared;
-        loss
+        self.propagate_until(parameters, step, node, self.passes())
     }
 
     /// The same, given what [`crate::Network::prepare`] derives from the parameters.
@@ -72,30 +76,33 @@ impl Backprop {
         step: u64,
         node: Node,
     ) -> f64 {
-        let (plan, network) = (&self.plan, &self.plan.network);
-        if plan.recipe.shuffle {
-            self.shards.shuffle(node.shards(), plan.recipe.seed, step / plan.steps_per_epoch());
-        }
-        let group_shards = node.count().min(plan.group_shards(rayon::current_num_threads()));
-        self.blocks_in_use = group_shards as usize * self.blocks_per_shard;
-        while self.blocks.len() < self.blocks_in_use {
-            self.blocks
-                .push(network.training_block(plan.shard_batch_size().min(network.block_rows())));
-        }
+        self.propagate_groups([parameters, prepared], step, node, self.passes())
+    }
 
-        self.earlier_groups.iter_mut().for_each(Reducer::clear);
-        let mut losses = Vec::with_capacity(node.count() as usize);
-        for group in node.split(group_shards) {
-            self.propagate_group(parameters, prepared, step, group);
-            for (shard, blocks) in group.split(1).zip(self.blocks.chunks(self.blocks_per_shard)) {
-                let samples = blocks.iter().flat_map(|block| &block.losses);
-                losses.push((shard, samples.map(|&loss| f64::from(loss)).sum()));
-            }
-            if group.shards().end < node.shards().end {
-                self.store_gradient(group);
-            }
-        }
-        add_losses(losses)
+    /// Does what it can of a node's step with only the trunk's parameters. The next call to propagate
+    /// goes on from there, if it is for the same step and node.
+    pub fn begin(&mut self, trunk: &[Line], step: u64, node: Node) {
+        let group = self.make_groups(step, node).next().expect("a node has shards");
+        self.propagate_group([trunk, &[]], step, group, 0..self.plan.network.trunk_layers());
+        self.begun = Some((step, node));
+    }
+
+    /// As [`Backprop::propagate`], but the trunk's gradient must wait for [`Backprop::finish_trunk`].
+    pub fn propagate_but_trunk(&mut self, parameters: &[Line], step: u64, node: Node) -> f64 {
+        self.propagate_until(
+            parameters,
+            step,
+            node,
+            self.passes() - self.plan.network.trunk_layers(),
+        )
+    }
+
+    pub fn finish_trunk(&mut self, parameters: &[Line], step: u64, node: Node) {
+        let group = self.make_groups(step, node).last().expect("a node has shards");
+        let (prepared, end) = (std::mem::take(&mut self.prepared), self.passes());
+        let passes = end - self.plan.network.trunk_layers()..end;
+        self.propagate_group([parameters, &prepared], step, group, passes);
+        self.prepared = prepared;
     }
 
     /// Writes some whole tiles of the gradient, summed over the samples.
@@ -128,9 +135,64 @@ impl Backprop {
         })
     }
 
-    /// Each thread takes a few blocks at a time through every layer, while they are in its cache.
+    fn passes(&self) -> usize {
+        2 * self.plan.network.layers().len()
+    }
+
+    /// Shuffles a node's shards for a step, and makes the blocks for one of its groups.
+    fn make_groups(&mut self, step: u64, node: Node) -> impl Iterator<Item = Node> + use<> {
+        let (plan, network) = (&self.plan, &self.plan.network);
+        if plan.recipe.shuffle {
+            self.shards.shuffle(node.shards(), plan.recipe.seed, step / plan.steps_per_epoch());
+        }
+        let group_shards = node.count().min(plan.group_shards(rayon::current_num_threads()));
+        self.blocks_in_use = group_shards as usize * self.blocks_per_shard;
+        let capacity = plan.shard_batch_size().min(network.block_rows());
+        while self.blocks.len() < self.blocks_in_use {
+            self.blocks.push(network.training_block(capacity));
+        }
+        node.split(group_shards)
+    }
+
+    fn propagate_until(&mut self, parameters: &[Line], step: u64, node: Node, end: usize) -> f64 {
+        let mut prepared = std::mem::take(&mut self.prepared);
+        prepared.resize(self.plan.network.prepared_lines(), Line::ZERO);
+        self.plan.network.prepare(self.kernels, parameters, &mut prepared);
+        let loss = self.propagate_groups([parameters, &prepared], step, node, end);
+        self.prepared = prepared;
+        loss
+    }
+
+    /// The last group stops before the pass `end`.
+    fn propagate_groups(&mut self, weights: Weights, step: u64, node: Node, end: usize) -> f64 {
+        let has_begun = self.begun.take() == Some((step, node));
+        let mut first = if has_begun { self.plan.network.trunk_layers() } else { 0 };
+        self.earlier_groups.iter_mut().for_each(Reducer::clear);
+        let mut losses = Vec::with_capacity(node.count() as usize);
+        for group in self.make_groups(step, node) {
+            let is_last = group.shards().end == node.shards().end;
+            let passes = std::mem::take(&mut first)..if is_last { end } else { self.passes() };
+            self.propagate_group(weights, step, group, passes);
+            for (shard, blocks) in group.split(1).zip(self.blocks.chunks(self.blocks_per_shard)) {
+                let samples = blocks.iter().flat_map(|block| &block.losses);
+                losses.push((shard, samples.map(|&loss| f64::from(loss)).sum()));
+            }
+            if !is_last {
+                self.store_gradient(group);
+            }
+        }
+        add_losses(losses)
+    }
+
+    /// Each thread takes a few blocks at a time through these passes, while they are in its cache.
     /// Layers on maps let idle threads take some of those blocks.
-    fn propagate_group(&mut self, parameters: &[Line], prepared: &[Line], step: u64, group: Node) {
+    fn propagate_group(
+        &mut self,
+        [parameters, prepared]: Weights,
+        step: u64,
+        group: Node,
+        passes: Range<usize>,
+    ) {
         let mut blocks = std::mem::take(&mut self.blocks);
         let (kernels, layers) = (self.kernels, self.plan.network.layers());
         let (criterion, block_rows) =
@@ -145,17 +207,27 @@ impl Backprop {
         };
         let chunks = blocks[..self.blocks_in_use].par_chunks_mut(together);
         chunks.enumerate().for_each(|(chunk, blocks)| {
-            for (index, block) in (chunk * together..).zip(blocks.iter_mut()) {
+            for (index, block) in
+                (chunk * together..).zip(blocks.iter_mut()).filter(|_| passes.start == 0)
+            {
                 let shard = group.first() + (index / self.blocks_per_shard) as u32;
                 self.load_samples(step, shard, index % self.blocks_per_shard * block_rows, block);
             }
-            layers.iter().for_each(|layer| layer.forward(kernels, parameters, blocks));
-            blocks.iter_mut().for_each(|block| criterion.backward(kernels, block));
+            for (_, layer) in (0..).zip(layers).filter(|(pass, _)| passes.contains(pass)) {
+                layer.forward(kernels, parameters, blocks);
+            }
+            if passes.contains(&layers.len()) {
+                blocks.iter_mut().for_each(|block| criterion.backward(kernels, block));
+            }
             let mut rest = prepared;
-            for layer in layers[first_trained..].iter().rev() {
+            for (pass, layer) in
+                (layers.len()..passes.end).zip(layers[first_trained..].iter().rev())
+            {
                 let own;
                 (rest, own) = rest.split_at(rest.len() - layer.prepared_lines());
-                layer.backward(kernels, parameters, own, blocks);
+                if passes.contains(&pass) {
+                    layer.backward(kernels, parameters, own, blocks);
+                }
             }
         });
         self.blocks = blocks;

@@ -169,6 +169,11 @@ impl Plan {
         self.state_lines() + if self.has_local_steps() { 0 } else { self.network.prepared_lines() }
     }
 
+    /// As [`Network::trunk_lines`]. With local steps nothing can overlap, so there is no trunk.
+    pub fn trunk_lines(&self) -> usize {
+        if self.has_local_steps() { 0 } else { self.network.trunk_lines() }
+    }
+
     /// Whether a tile keeps its first values.
     pub(crate) fn is_frozen(&self, tile: &Tile) -> bool {
         tile.role == Role::Biases && !self.recipe.biases

@@ -51,7 +51,24 @@ impl Trainer {
         }
     }
 
-    /// Writes one of the ranges of [`crate::Network::cut`], of the sum that was computed last.
+    /// Gets ahead with a node's sum, given only the first [`Plan::trunk_lines`] of the parameters.
+    /// This and the next two are for a plan that has a trunk.
+    pub fn begin_sum(&mut self, trunk: &[Line], step: u64, node: Node) {
+        self.backprop.begin(trunk, step, node);
+    }
+
+    /// As [`Trainer::compute_sum`], but only the lines after the trunk's can then be written.
+    pub fn compute_sum_but_trunk(&mut self, parameters: &[Line], step: u64, node: Node) -> f64 {
+        self.backprop.propagate_but_trunk(parameters, step, node)
+    }
+
+    /// Computes what that has left out.
+    pub fn finish_sum(&mut self, parameters: &[Line], step: u64, node: Node) {
+        self.backprop.finish_trunk(parameters, step, node);
+    }
+
+    /// Writes some whole tiles of the sum that was computed last, such as a range of
+    /// [`crate::Network::cut`].
     pub fn write_sum(&self, lines: Range<usize>, out: &mut [Line]) {
         match &self.local_steps {
             Some(local_steps) => out.copy_from_slice(&local_steps.copy[lines]),

@@ -1,14 +1,18 @@
 //! One member's side of a route: it collects the parameters and sends its sums to the adders. If it
 //! is an adder, it also passes on its parts of the parameters, and adds its parts of the sums.
+//!
+//! Parameters travel from the first part to the last, and sums from the last to the first: the orders
+//! in which the passes need and make them. So a network's trunk is computed while the rest travels.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 
 use anyhow::{Context, Result, ensure};
 use lockstep_common::{Kernels, Line, Node, Sum, Tensor, add_sums};
 use lockstep_proto::wire::{self, report};
 use lockstep_proto::{EvenCut, Payload};
 
-use super::task::{Report, Task};
+use super::task::{HeadStart, Report, Task};
 
 pub(super) struct Exchange {
     route: wire::Route,
@@ -19,8 +23,11 @@ pub(super) struct Exchange {
     parameters: Vec<Line>,
     has_parameters: Vec<bool>,
     parameters_missing: usize,
-    /// Its own sums that have parts left, each with the next part to send.
-    own_sums: Vec<(Sum, usize)>,
+    /// The size of the trunk, and how many of the parts that it lies in have yet to come.
+    trunk_lines: usize,
+    trunk_missing: usize,
+    /// Its own sums that have parts left.
+    own_sums: Vec<OwnSum>,
     /// Its own nodes that the task has yet to report.
     nodes_left: Vec<Node>,
     /// Every member's nodes, and the fewest nodes that they add up to. Both are in ascending order.
@@ -33,10 +40,26 @@ pub(super) struct Exchange {
     pub output: Vec<Output>,
 }
 
+struct OwnSum {
+    node: Node,
+    /// What has been computed of it: the lines from `first_line` to the end.
+    first_line: usize,
+    values: Tensor,
+    /// The parts before this one are still to be sent.
+    unsent: usize,
+}
+
 pub(super) enum Output {
     Peer(u64, wire::Part, Tensor),
     Coordinator(Report),
+    Begin(HeadStart),
     Compute(Box<Task>),
+}
+
+impl OwnSum {
+    fn slice(&self, lines: Range<usize>) -> Tensor {
+        self.values.slice(lines.start - self.first_line..lines.end - self.first_line)
+    }
 }
 
 impl Exchange {
@@ -58,12 +81,17 @@ impl Exchange {
         let are_disjoint = nodes.is_sorted_by(|a, b| a.shards().end <= b.first());
         ensure!(are_disjoint, "a route names a shard twice");
         let own_parts = (place as usize..parts).step_by(adders).filter(|_| place < route.adders);
+        let trunk_lines = plan.trunk_lines();
         Ok(Self {
             to_add: own_parts.map(|part| (part, BTreeMap::new())).collect(),
             totals: Node::merge(&nodes, plan.shards()),
             parameters: vec![Line::ZERO; plan.network.lines()],
             has_parameters: vec![false; parts],
             parameters_missing: parts,
+            trunk_lines,
+            trunk_missing: (0..parts)
+                .filter(|&part| cut.lines_of(part).start < trunk_lines)
+                .count(),
             own_sums: Vec::new(),
             nodes_left: task.nodes(),
             waiting_task: Some(task),
@@ -92,17 +120,26 @@ impl Exchange {
         }
     }
 
-    /// Takes a report of its task: a node's whole sum, and then that node's loss.
+    /// Takes a report of its task: a node's sum, with any trunk's lines last, and then its loss.
     pub fn computed(&mut self, report: Report) {
         match report {
             (report::Kind::Part(_), _) if self.is_abandoned => {}
-            (report::Kind::Part(_), Payload::Inline(values)) => {
-                let node = self.nodes_left[0];
-                // Its own parts need no link, so they do not wait for the window.
-                for index in Vec::from_iter(self.to_add.keys().copied()) {
-                    self.add(index, node, values.slice(self.cut.lines_of(index)));
+            (report::Kind::Part(part), Payload::Inline(values)) => {
+                let (node, first_line) = (self.nodes_left[0], part.first_line as usize);
+                let mut sum = OwnSum { node, first_line, values, unsent: self.cut.parts() };
+                let new_lines = first_line..first_line + sum.values.len();
+                if let Some(rest) = self.own_sums.pop_if(|last| last.node == node) {
+                    sum.values = [&sum.values[..], &rest.values[..]].concat().into();
+                    sum.unsent = rest.unsent;
                 }
-                self.own_sums.push((Sum { node, values }, 0));
+                // Its own parts need no link, so they do not wait for the window.
+                for index in Vec::from_iter(self.to_add.keys().rev().copied()) {
+                    let lines = self.cut.lines_of(index);
+                    if new_lines.contains(&lines.start) {
+                        self.add(index, node, sum.slice(lines));
+                    }
+                }
+                self.own_sums.push(sum);
                 self.send_sums();
             }
             loss => {
@@ -141,6 +178,13 @@ impl Exchange {
             task.set_parameters(std::mem::take(&mut self.parameters).into());
             self.output.push(Output::Compute(task));
         }
+        if self.cut.lines_of(index).start < self.trunk_lines {
+            self.trunk_missing -= 1;
+            if let Some(task) = self.waiting_task.as_ref().filter(|_| self.trunk_missing == 0) {
+                let trunk = self.parameters[..self.trunk_lines].to_vec().into();
+                self.output.push(Output::Begin(task.head_start(trunk)));
+            }
+        }
     }
 
     /// Once a part has come from every node, reports its totals.
@@ -167,20 +211,30 @@ impl Exchange {
     /// behind them, and the coordinator's link would start only when this one had finished.
     fn send_sums(&mut self) {
         let (adders, window) = (self.route.adders as usize, self.route.window as usize);
-        let limit = self.to_add.keys().next().map(|oldest| (oldest / adders + window) * adders);
-        let end = self.cut.parts().min(limit.unwrap_or(usize::MAX));
+        let parts = self.cut.parts();
+        let limit = |oldest: &usize| {
+            parts.saturating_sub(((parts - 1 - oldest) / adders + window) * adders)
+        };
+        let lowest = self.to_add.keys().next_back().map_or(0, limit);
         let mut own_sums = std::mem::take(&mut self.own_sums);
-        let first = own_sums.iter().map(|&(_, next)| next).min().unwrap_or(end);
-        for index in first..end {
-            for (Sum { node, values }, next) in own_sums.iter_mut().filter(|own| own.1 == index) {
-                *next += 1;
+        let end = own_sums.iter().map(|sum| sum.unsent).max().unwrap_or(0);
+        for index in (lowest..end).rev() {
+            let lines = self.cut.lines_of(index);
+            let is_due =
+                |sum: &&mut OwnSum| sum.unsent == index + 1 && sum.first_line <= lines.start;
+            for sum in own_sums.iter_mut().filter(is_due) {
+                sum.unsent = index;
                 if self.adder_of(index) != self.place() {
-                    let values = values.slice(self.cut.lines_of(index));
-                    self.send_to(self.adder_of(index), Some(*node), index, values);
+                    self.send_to(
+                        self.adder_of(index),
+                        Some(sum.node),
+                        index,
+                        sum.slice(lines.clone()),
+                    );
                 }
             }
         }
-        own_sums.retain(|&(_, next)| next < self.cut.parts());
+        own_sums.retain(|sum| sum.unsent > 0);
         self.own_sums = own_sums;
     }
 

@@ -48,10 +48,28 @@ pub(super) struct Sums {
     step: u64,
     parameters: Tensor,
     /// The parts still to write, node after node.
-    parts: VecDeque<(Node, Range<usize>)>,
+    parts: VecDeque<(Node, Work, Range<usize>)>,
     /// Of the node that is being written.
     loss: f64,
     spent: Spent,
+}
+
+/// What must be computed before a part of a sum is written.
+#[derive(Clone, Copy)]
+pub(super) enum Work {
+    All,
+    AllButTrunk,
+    Trunk,
+    Nothing,
+}
+
+/// The start of a task, for which only the trunk's parameters have come. It reports nothing.
+pub struct HeadStart {
+    job: Arc<JobInfo>,
+    shards: Option<BTreeMap<u32, Arc<Dataset>>>,
+    trunk: Tensor,
+    step: u64,
+    node: Node,
 }
 
 pub(super) struct Lease {
@@ -94,18 +112,28 @@ impl Computer {
         self.trainer = None;
     }
 
+    /// The task that follows finds that much done.
+    pub fn begin(&mut self, start: &mut HeadStart) {
+        self.trainer(&start.job, start.shards.take()).begin_sum(
+            &start.trunk,
+            start.step,
+            start.node,
+        );
+    }
+
     /// Computes a task's next piece, on the current rayon pool. [`Task::report`] must follow.
     pub fn compute(&mut self, task: &mut Task) -> Computed {
-        let JobInfo { id, plan, .. } = &*task.job;
-        self.trainer.take_if(|(job, _)| job != id);
-        let new = || (id.clone(), Trainer::new(plan.clone(), self.kernels));
-        let (_, trainer) = self.trainer.get_or_insert_with(new);
-        task.shards.take().into_iter().for_each(|shards| trainer.hold(shards));
+        let (plan, trainer) = (&task.job.plan, self.trainer(&task.job, task.shards.take()));
         match &mut task.kind {
-            TaskKind::Sums(sums) => {
-                let (node, lines) = sums.parts.pop_front().expect("the task is not over");
-                if lines.start == 0 {
-                    sums.loss = trainer.compute_sum(&sums.parameters, sums.step, node);
+            TaskKind::Sums(Sums { step, parameters, parts, loss, .. }) => {
+                let (node, work, lines) = parts.pop_front().expect("the task is not over");
+                match work {
+                    Work::All => *loss = trainer.compute_sum(parameters, *step, node),
+                    Work::AllButTrunk => {
+                        *loss = trainer.compute_sum_but_trunk(parameters, *step, node)
+                    }
+                    Work::Trunk => trainer.finish_sum(parameters, *step, node),
+                    Work::Nothing => {}
                 }
                 let values =
                     task.outbox.fill(lines.len(), |to| trainer.write_sum(lines.clone(), to));
@@ -115,13 +143,39 @@ impl Computer {
             TaskKind::Lease(lease) => Computed::Round(trainer.step(&mut lease.state)),
         }
     }
+
+    fn trainer(
+        &mut self,
+        job: &JobInfo,
+        shards: Option<BTreeMap<u32, Arc<Dataset>>>,
+    ) -> &mut Trainer {
+        self.trainer.take_if(|(id, _)| *id != job.id);
+        let new = || (job.id.clone(), Trainer::new(job.plan.clone(), self.kernels));
+        let (_, trainer) = self.trainer.get_or_insert_with(new);
+        shards.into_iter().for_each(|shards| trainer.hold(shards));
+        trainer
+    }
+}
+
+impl Work {
+    fn begins_a_sum(self) -> bool {
+        matches!(self, Self::All | Self::AllButTrunk)
+    }
 }
 
 impl Task {
     /// The nodes whose sums it has yet to begin, in their order.
     pub(super) fn nodes(&self) -> Vec<Node> {
         let TaskKind::Sums(Sums { parts, .. }) = &self.kind else { return Vec::new() };
-        parts.iter().filter(|(_, lines)| lines.start == 0).map(|&(node, _)| node).collect()
+        parts.iter().filter(|(_, work, _)| work.begins_a_sum()).map(|&(node, ..)| node).collect()
+    }
+
+    pub(super) fn head_start(&self, trunk: Tensor) -> HeadStart {
+        let TaskKind::Sums(Sums { step, parts, .. }) = &self.kind else {
+            unreachable!("a lease has no route")
+        };
+        let (job, shards) = (self.job.clone(), self.shards.clone());
+        HeadStart { job, shards, trunk, step: *step, node: parts[0].0 }
     }
 
     /// A task that has a route is made before its parameters have come.
@@ -136,7 +190,7 @@ impl Task {
         let plan = &self.job.plan;
         match &self.kind {
             TaskKind::Sums(Sums { step, parts, .. }) => match parts[0] {
-                (node, Range { start: 0, .. }) => plan.round_samples(*step, node),
+                (node, work, _) if work.begins_a_sum() => plan.round_samples(*step, node),
                 _ => 0,
             },
             TaskKind::Lease(lease) if lease.is_over(plan) => 0,
@@ -176,8 +230,16 @@ impl Task {
 }
 
 impl Sums {
-    pub(super) fn new(step: u64, parameters: Tensor, nodes: &[Node], cut: &[Range<usize>]) -> Self {
-        let parts = nodes.iter().flat_map(|&node| cut.iter().map(move |part| (node, part.clone())));
+    /// Each node's sum is written in these parts.
+    pub(super) fn new(
+        step: u64,
+        parameters: Tensor,
+        nodes: &[Node],
+        cut: &[(Work, Range<usize>)],
+    ) -> Self {
+        let parts = nodes
+            .iter()
+            .flat_map(|&node| cut.iter().map(move |(work, lines)| (node, *work, lines.clone())));
         Self { step, parameters, parts: parts.collect(), loss: 0.0, spent: Spent::default() }
     }
 
@@ -186,7 +248,7 @@ impl Sums {
         self.spent.compute += spent.compute;
         self.spent.queued += spent.queued;
         self.spent.preempted += spent.preempted;
-        if self.parts.front().is_some_and(|(_, lines)| lines.start > 0) {
+        if self.parts.front().is_some_and(|(_, work, _)| !work.begins_a_sum()) {
             return None;
         }
         let Spent { compute, queued, preempted } = std::mem::take(&mut self.spent);

@@ -1,6 +1,7 @@
 //! Turns the coordinator's orders into shards to fetch, tasks to compute and reports to send.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::iter::{once, repeat};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
@@ -10,7 +11,7 @@ use lockstep_proto::wire::{self, order, report};
 use lockstep_proto::{Inbox, Outbox, Payload};
 
 use super::exchange::{Exchange, Output};
-use super::task::{JobInfo, Lease, Report, Sums, Task, TaskKind};
+use super::task::{HeadStart, JobInfo, Lease, Report, Sums, Task, TaskKind, Work};
 
 /// Its shards outlive a connection, so a coordinator that restarts need not send them again.
 pub struct Worker {
@@ -63,6 +64,7 @@ pub enum Action {
 
 /// The thread that computes carries these out one after another.
 pub enum Command {
+    Begin(HeadStart),
     Compute(Box<Task>),
     FreeMemory,
     /// Sends the `Leave` report, after the reports of every earlier command.
@@ -219,11 +221,16 @@ impl Worker {
         let (expected, found) = (job.plan.network.lines(), parameters.len());
         let fits = has_route || found == expected || found == job.plan.published_lines();
         ensure!(fits, "expected parameters of {expected} lines, found {found}");
-        // An exchange takes each sum whole, and cuts it by itself.
-        let (cut, outbox) = match has_route {
-            true => (job.plan.network.cut(1), Outbox::default()),
-            false => (job.plan.network.cut(parts as usize), self.connection.outbox.clone()),
+        // An exchange cuts each sum by itself. It sends the rest while the trunk's part is computed.
+        let (trunk, work) = (job.plan.trunk_lines(), once(Work::All).chain(repeat(Work::Nothing)));
+        let cut = match has_route {
+            true if trunk > 0 => {
+                vec![(Work::AllButTrunk, trunk..expected), (Work::Trunk, 0..trunk)]
+            }
+            true => vec![(Work::All, 0..expected)],
+            false => work.zip(job.plan.network.cut(parts as usize)).collect(),
         };
+        let outbox = if has_route { Outbox::default() } else { self.connection.outbox.clone() };
         let shards = Some(self.held(nodes.iter().flat_map(|node| node.shards()))?);
         let kind = TaskKind::Sums(Sums::new(step, parameters, &nodes, &cut));
         let task = Box::new(Task { assignment, job, shards, outbox, kind, has_route });
@@ -278,6 +285,7 @@ impl Connection {
         let action = |output| match output {
             Output::Peer(peer, part, values) => Action::SendToPeer(peer, part, values),
             Output::Coordinator(report) => Action::Report(report),
+            Output::Begin(start) => Action::Queue(Command::Begin(start)),
             Output::Compute(task) => Action::Queue(Command::Compute(task)),
         };
         let mut actions: Vec<_> = outputs.map(action).collect();

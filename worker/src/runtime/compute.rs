@@ -1,6 +1,6 @@
 //! The thread that runs a worker's tasks, on its rayon pool.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use lockstep_common::Kernels;
@@ -36,10 +36,24 @@ pub fn start(threads: usize, kernels: Kernels) -> Result<Commands> {
     pool.spawn(move || {
         let mut computer = Computer::new(kernels);
         let mut waits = RunQueues { compute: RunQueue::of_this_thread(), connection };
+        let mut head_start = Duration::ZERO;
         while let Some((command, reports)) = queue.blocking_recv() {
             // A send fails only once the connection is gone, and then nothing is left to do.
             match command {
-                Command::Compute(task) => drop(run(&mut computer, *task, &mut waits, &reports)),
+                Command::Begin(mut start) => {
+                    let began = Instant::now();
+                    computer.begin(&mut start);
+                    head_start = began.elapsed();
+                }
+                Command::Compute(task) => {
+                    run(
+                        &mut computer,
+                        *task,
+                        std::mem::take(&mut head_start),
+                        &mut waits,
+                        &reports,
+                    );
+                }
                 Command::FreeMemory => computer.free_memory(),
                 Command::Leave => drop(reports.blocking_send(LEAVE)),
             }
@@ -48,9 +62,11 @@ pub fn start(threads: usize, kernels: Kernels) -> Result<Commands> {
     Ok(commands)
 }
 
+/// `head_start` is the time that has been spent on the task already.
 fn run(
     computer: &mut Computer,
     mut task: Task,
+    mut head_start: Duration,
     waits: &mut RunQueues,
     reports: &mpsc::Sender<Report>,
 ) -> Option<()> {
@@ -58,7 +74,10 @@ fn run(
     loop {
         let began = Instant::now();
         let piece = computer.compute(&mut task);
-        let mut spent = Spent { compute: began.elapsed(), ..Spent::default() };
+        let mut spent = Spent {
+            compute: began.elapsed() + std::mem::take(&mut head_start),
+            ..Spent::default()
+        };
         // A lease's rounds can be too short to pay for the reading, and it reports no waiting.
         if matches!(piece, Computed::Part { .. }) {
             (spent.queued, spent.preempted) = (std::mem::take(&mut queued), waits.compute.lap());
