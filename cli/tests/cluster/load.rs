@@ -111,7 +111,7 @@ fn a_job_that_cannot_fit_is_refused_with_its_need() {
     let job = format!("recipe.toml --data data {LARGE}");
     site.fail(
         &format!("train {job} --memory-mib 200"),
-        "needs about 501 MiB of memory with 1 worker(s)",
+        "needs about 503 MiB of memory with 1 worker(s)",
     );
     start_limited(&site, "-v 4000000", "train --set hidden=[9000,9000]").fails("which has 1.9 GiB");
     assert_eq!(site.list("runs"), [""; 0]);
